@@ -1,0 +1,1 @@
+"""Vectors to codes and back. Knows nothing of attention."""
