@@ -25,11 +25,10 @@ inner = njit(_nrt=False, error_model="numpy", fastmath={"contract", "reassoc", "
 class Side(NamedTuple):
     """The keys or the values."""
 
-    is_key: bool
     dim: int
     width: int
     bits: int
-    codes: int  # where they begin in a block
+    codes: int  # where they begin in a block; the keys come first
     scales: int
     levels: Array  # int8, by code
     edges: Array  # float32, ascending
@@ -97,7 +96,6 @@ def sides(keys: Coding, values: Coding) -> tuple[Side, Side]:
 def _side(coding: Coding, codes: int, scales: int) -> Side:
     levels = np.array(coding.levels, np.int8)
     return Side(
-        codes == 0,
         coding.dim,
         coding.width,
         coding.bits,

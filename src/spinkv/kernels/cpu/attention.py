@@ -6,9 +6,11 @@ A task is one share of the pages of one sequence's KV head. Its lanes are that h
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, int32, njit, prange, uint16, uint32
+import torch
+from numba import float32, int32, njit, uint16, uint32
 
 from spinkv.kernels.cpu.arrays import Array, Layer, Logits, Side, accumulate, dot, inner, read_strip, rotate, widen
+from spinkv.kernels.cpu.threads import Parallel
 from spinkv.kernels.cpu.tiles import FULL_SCALE, ROUNDER, digits, multiply, unpack
 from spinkv.kernels.cpu.vectors import convert, greatest, load, maximum, splat, store, total, view
 from spinkv.kv.cache import FIRST, PAST, RECENT, RING, SIZE, START
@@ -34,14 +36,19 @@ class Work(NamedTuple):
     lines: Array  # [7, width] for one use after another
 
 
-@njit(parallel=True, cache=True)
-def attend(
-    layer: Layer, key: Side, value: Side, rows: Array, table: Array, logits: Logits, queries: Array, keys: Array,
-    values: Array, shares: int, threads: int, partial: Array, lse: Array,
-) -> None:  # fmt: skip
-    """Fills `partial[tokens, heads, shares, value dim]` and each share's log-sum-exp."""
-    for thread in prange(threads):
-        _run(layer, key, value, rows, table, logits, queries, keys, values, shares, thread, threads, partial, lse)
+def workspace(threads: int, lanes: int, key: Side, value: Side) -> Work:
+    """A `Work` for each thread, stacked. Spare lanes keep two threads from writing to one cache line."""
+    width, lanes = -(-max(key.width, value.width) // 64) * 64, lanes + 4
+    return Work(
+        np.empty((threads, lanes, key.dim), np.float32),
+        np.empty((threads, lanes, key.dim), np.float32),
+        np.empty((threads, lanes, key.width), np.int16),
+        np.empty((threads, lanes, PAGE), np.int16),
+        np.empty((threads, lanes, 5), np.float32),
+        np.empty((threads, lanes, width), np.float32),
+        torch.zeros(threads, PAGE * width, dtype=torch.int16, device="cpu").numpy(),  # torch aligns it
+        np.empty((threads, 7, width), np.float32),
+    )
 
 
 @njit(cache=True, fastmath={"contract"})
@@ -62,27 +69,13 @@ def merge(rows: Array, partial: Array, lse: Array, sinks: Array, limit: float, o
                         result[i] = np.sign(result[i]) * limit
 
 
-@njit(no_cpython_wrapper=True)
-def _run(
-    layer: Layer, key: Side, value: Side, rows: Array, table: Array, logits: Logits, queries: Array, keys: Array,
-    values: Array, shares: int, thread: int, threads: int, partial: Array, lse: Array,
-) -> None:  # fmt: skip
-    heads, most = keys.shape[1], 0
-    group = queries.shape[1] // heads
-    for row in rows:
-        most = max(most, row[SIZE] * group)
-    width = (max(key.width, value.width) + 63) // 64 * 64
-    work = Work(
-        np.empty((most, key.dim), np.float32),
-        np.empty((most, key.dim), np.float32),
-        np.empty((most, key.width), np.int16),
-        np.empty((most, PAGE), np.int16),
-        np.empty((most, 5), np.float32),
-        np.empty((most, width), np.float32),
-        _aligned(np.empty(PAGE * width + 32, np.int16)),
-        np.empty((7, width), np.float32),
-    )
-    for task in range(np.int64(thread), len(rows) * heads * shares, threads):
+@Parallel
+def attend(thread: int, threads: int, box: Any) -> None:
+    """Fills `partial[tokens, heads, shares, value dim]` and each share's log-sum-exp."""
+    layer, key, value, rows, table, keys, values, queries, logits, w, partial, lse = box[0]
+    work = Work(w[0][thread], w[1][thread], w[2][thread], w[3][thread], w[4][thread], w[5][thread], w[6][thread], w[7][thread])
+    heads, group, shares = keys.shape[1], queries.shape[1] // keys.shape[1], lse.shape[2]
+    for task in range(thread, len(rows) * heads * shares, threads):
         seq, head, share = task // shares // heads, task // shares % heads, task % shares
         row = rows[seq]
         if row[SIZE] == 0:
@@ -112,12 +105,6 @@ def _run(
             lse[at] = work.state[lane, TOP] + np.log2(mass)
             for i in range(value.dim):
                 partial[at][i] = work.sums[lane, i] / mass
-
-
-@njit(no_cpython_wrapper=True)
-def _aligned(tile: Array) -> Array:
-    tile[:] = 0
-    return tile[np.int64(tile.ctypes.data & 32) // 2 :]
 
 
 @inner

@@ -1,20 +1,24 @@
 """Quantizes new tokens into their pages, and keeps the exact copies."""
 
+from typing import Any
+
 import numpy as np
-from numba import float32, njit, prange, uint16
+from numba import float32, njit, uint16
 
 from spinkv.kernels.cpu.arrays import Array, Layer, Side, inner, read_strip, rotate, widen
+from spinkv.kernels.cpu.threads import Parallel
 from spinkv.kv.cache import FIRST, PAST, RING, SIZE, START
 from spinkv.kv.layout import NUDGE, PAGE, STRIP
 
 
-@njit(parallel=True, cache=True)
-def write(layer: Layer, key: Side, value: Side, rows: Array, table: Array, keys: Array, values: Array) -> None:
+@Parallel
+def write(thread: int, threads: int, box: Any) -> None:
+    """`scratch` is float32 `[threads, 3, width]`."""
+    layer, key, value, rows, table, keys, values, scratch = box[0]
     heads = keys.shape[1]
-    for task in prange(len(rows) * heads):
-        scratch = np.empty((3, max(key.width, value.width)), np.float32)
-        seq, head = np.int64(task) // heads, np.int64(task) % heads
-        _write_head(layer, key, value, rows[seq], table[seq], keys, values, seq, head, scratch)
+    for task in range(thread, len(rows) * heads, threads):
+        seq, head = divmod(task, heads)
+        _write_head(layer, key, value, rows[seq], table[seq], keys, values, seq, head, scratch[thread])
 
 
 @njit(cache=True)
@@ -62,7 +66,7 @@ def _write_head(
 
 @inner
 def _quantize(side: Side, x: Array, y: Array, block: Array, token: int) -> None:
-    peak, power = rotate(side, x, y), 0.0
+    peak, power, is_key = rotate(side, x, y), 0.0, side.codes == 0
     for i in range(side.width):
         power += (y[i] / peak) ** 2
     rms = max(np.sqrt(power / side.width), 1e-6)
@@ -79,11 +83,11 @@ def _quantize(side: Side, x: Array, y: Array, block: Array, token: int) -> None:
             code = np.int64(side.order[rank])
         level = float32(side.levels[code])
         along, square = along + level * unit, square + level * level
-        if side.is_key:
+        if is_key:
             _put(block[side.codes :], side.bits, PAGE, side.width, token, i, code)
         else:
             _put(block[side.codes :], side.bits, side.width, PAGE, i, token, code)
-    size = along / side.width if side.is_key else np.sqrt(square / side.width)
+    size = along / side.width if is_key else np.sqrt(square / side.width)
     bits = np.float32(np.sqrt(power / side.width) * peak / max(size, 1.0)).view(np.uint32)
     block[side.scales : side.scales + 2 * PAGE].view(uint16)[token] = bits + 0x7FFF + (bits >> 16 & 1) >> 16
 
