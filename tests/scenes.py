@@ -70,10 +70,3 @@ def scene(
     reference.remember(cache, Step.of(before, table), *old)
     queries = (torch.randn(sum(sizes), heads, dim, device=device) / max(size, 1) ** (dtype != torch.float16)).to(dtype)
     return Scene(cache, Step.of(rows, table), queries, *new, history)
-
-
-def worst(got, expected):
-    """The largest relative error of any vector. NaN is never small."""
-    got, expected = got.double(), expected.double()
-    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
-    return errors.nan_to_num(torch.inf).max().item()

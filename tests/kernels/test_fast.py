@@ -5,11 +5,12 @@ import importlib.util
 
 import pytest
 import torch
-from scenes import scene, worst
+from scenes import scene
 
 from spinkv import kernels
 from spinkv.kernels import reference
 from spinkv.kv.cache import Step
+from spinkv.measure.bare import worst_error
 
 CARD = torch.cuda.is_available()
 NO_INTERPRETER = CARD or not importlib.util.find_spec("triton")
@@ -67,7 +68,7 @@ def test_attend(fast, case):
     backend, device = fast
     s = scene(**CASES[case], device=device)
     (out, cache), (expected, expected_cache) = s.run(backend), s.run(reference)
-    assert worst(out, expected) < (1e-2 if out.dtype == torch.bfloat16 else 5e-3)
+    assert worst_error(out, expected) < (1e-2 if out.dtype == torch.bfloat16 else 5e-3)
     same_cache(cache, expected_cache)
     assert not torch.equal(cache.pages, s.cache.pages)
 
@@ -95,7 +96,7 @@ def test_expand(fast, case):
     got, expected = s.keys.new_full((2, 260, 1, geometry.key_dim + geometry.value_dim), torch.nan)
     backend.expand(s.cache, s.step, s.keys, s.values, spans, geometry.kv_heads - 1, got)
     reference.expand(s.cache, s.step, s.keys, s.values, spans, geometry.kv_heads - 1, expected)
-    assert worst(got[:256], expected[:256]) < (1e-2 if got.dtype == torch.bfloat16 else 1e-4)
+    assert worst_error(got[:256], expected[:256]) < (1e-2 if got.dtype == torch.bfloat16 else 1e-4)
     assert got[256:].isnan().all()
 
 
@@ -105,14 +106,14 @@ def test_pages_and_tokens_may_be_strided(fast):
     expected, _ = s.run(reference)
     s.cache.pages = torch.stack([s.cache.pages] * 2, 1)[:, 1]
     s.queries, s.keys, s.values = torch.cat([s.queries, s.keys, s.values], 1).split([4, 2, 2], 1)
-    assert worst(s.run(backend)[0], expected) < 5e-3
+    assert worst_error(s.run(backend)[0], expected) < 5e-3
 
 
 def test_a_sequence_may_join_on_a_page_that_this_step_completes(fast):
     backend, device = fast
     s = scene(pasts=(62, 64), sizes=(2, 1), ring=False, turning=0, device=device)
     s.step.table[1, 0] = s.step.table[0, 0]
-    assert worst(s.run(backend)[0], s.run(reference)[0]) < 5e-3
+    assert worst_error(s.run(backend)[0], s.run(reference)[0]) < 5e-3
 
 
 def test_float16_output_stays_finite_at_its_limit(fast):
@@ -123,7 +124,7 @@ def test_float16_output_stays_finite_at_its_limit(fast):
     whole = s.step.read()[0]._replace(size=101, past=0)
     reference.write(s.cache, Step.of([whole], s.step.table), s.history[0][0], values)
     out, _ = s.run(backend)
-    assert out.isfinite().all() and worst(out, s.run(reference)[0]) < 5e-3
+    assert out.isfinite().all() and worst_error(out, s.run(reference)[0]) < 5e-3
 
 
 @pytest.mark.gpu
@@ -138,5 +139,5 @@ def test_a_captured_graph_serves_other_lengths():
         call(s.cache, s.step, s.queries, s.keys, s.values, out)
     s.step.rows.copy_(rows)
     graph.replay()
-    assert worst(out, expected) < 1e-2
+    assert worst_error(out, expected) < 1e-2
     same_cache(s.cache, expected_cache)

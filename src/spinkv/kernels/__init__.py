@@ -12,8 +12,9 @@ from typing import Protocol, cast
 from torch import Tensor
 
 from spinkv.kv.cache import LayerCache, Step
+from spinkv.kv.geometry import UnsupportedModelError
 
-NAMES = ("reference", "cpu", "gpu")
+_FASTEST = {"cpu": "cpu", "cuda": "gpu"}
 SHORT = 16  # steps of up to this many tokens a sequence read the codes directly; longer ones are prefill
 
 
@@ -39,13 +40,16 @@ class Kernels(Protocol):
 
 def choose(device_type: str) -> Kernels:
     """The fastest kernels for a kind of device, unless SPINKV_KERNELS names others."""
-    return load(os.environ.get("SPINKV_KERNELS") or {"cpu": "cpu", "cuda": "gpu"}.get(device_type, "reference"))
+    if device_type not in _FASTEST:
+        raise UnsupportedModelError(f"spinkv has no kernels for {device_type!r}; move the model to 'cpu' or 'cuda'")
+    name = os.environ.get("SPINKV_KERNELS") or _FASTEST[device_type]
+    if name not in ("reference", _FASTEST[device_type]):
+        raise ValueError(f"SPINKV_KERNELS is {name!r}; the choices here are reference, {_FASTEST[device_type]}")
+    return load(name)
 
 
 @functools.cache
 def load(name: str) -> Kernels:
-    if name not in NAMES:
-        raise ValueError(f"unknown kernels {name!r} in SPINKV_KERNELS; the choices are {', '.join(NAMES)}")
     try:
         return cast(Kernels, importlib.import_module(f"spinkv.kernels.{name}"))
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The kernels in plain torch. They define what the fast ones must compute, and run on any device."""
+"""The kernels in plain torch. They define what the fast ones must compute."""
 
 from collections.abc import Iterator
 

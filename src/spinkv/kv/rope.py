@@ -35,10 +35,9 @@ class Rope:
 
         Writing and reading take the same float16 numbers, so their rounding cancels.
         """
-        total = torch.zeros(*starts.shape, self.dim, dtype=torch.float32, device=starts.device)
-        for offset in range(STRIP):
-            total += self.waves(starts + offset)
-        return (total / STRIP).half()
+        middle = (STRIP - 1) / 2
+        shrink = self.waves(torch.arange(STRIP, device=starts.device) - middle).mean(0)[: self.dim // 2]
+        return (self.waves(starts.double() + middle) * shrink.repeat(2)).half()
 
     def turn(self, x: Tensor, waves: Tensor) -> Tensor:
         """`x` turned by `waves`; the two broadcast against each other."""

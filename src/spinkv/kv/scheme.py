@@ -46,6 +46,13 @@ def parse(name: str) -> Scheme | Published:
     return found
 
 
+def parse_paged(name: str) -> Scheme:
+    if name not in PAGED:
+        known = f"{name} runs only in SpinCache" if name in PUBLISHED else f"unknown scheme {name!r}"
+        raise ValueError(f"{known}; the choices here are {', '.join(PAGED)}")
+    return PAGED[name]
+
+
 def check_window(window: int) -> int:
     if isinstance(window, bool) or not isinstance(window, int) or not 0 <= window <= MAX_WINDOW:
         raise ValueError(f"window must be a whole number from 0 to {MAX_WINDOW}, not {window!r}")

@@ -4,7 +4,6 @@ import math
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spinkv.quant.codebook import lloyd_max
@@ -97,7 +96,7 @@ class MinMax:
         self.dim, self.bits = dim, bits
 
     def encode(self, x: Tensor) -> Parts:
-        groups = F.pad(x, (0, -self.dim % GROUP), mode="replicate").unflatten(-1, (-1, GROUP))
+        groups = torch.cat([x, x[:, -1:].expand(-1, -self.dim % GROUP)], -1).unflatten(-1, (-1, GROUP))
         top = 2**self.bits - 1
         # Both numbers are rounded outwards, so that the steps still cover the whole group.
         low = -_bfloat16_ceiling(-groups.amin(-1, keepdim=True))

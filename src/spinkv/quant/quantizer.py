@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,7 +28,27 @@ class Codes:
     @property
     def nbytes(self) -> int:
         """Every byte held: the packed codes and their scales."""
-        return sum(part.nbytes for parts in self._runs for part in parts)
+        return sum(part.nbytes for part in tensors(self))
+
+
+def concatenate(a: Codes, b: Codes) -> Codes:
+    """Along the first dimension, for codes of one quantizer."""
+    return replace(a, shape=torch.Size([a.shape[0] + b.shape[0], *a.shape[1:]]), _runs=_join([a._runs, b._runs]))
+
+
+def narrow(codes: Codes, start: int, stop: int) -> Codes:
+    """A copy of part of the first dimension."""
+    each = math.prod(codes.shape[1:-1])
+    runs = tuple(tuple(part[start * each : stop * each].clone() for part in parts) for parts in codes._runs)
+    return replace(codes, shape=torch.Size([stop - start, *codes.shape[1:]]), _runs=runs)
+
+
+def tensors(codes: Codes) -> list[Tensor]:
+    return [part for parts in codes._runs for part in parts]
+
+
+def _join(blocks: Iterable[Iterable[Parts]]) -> tuple[Parts, ...]:
+    return tuple(tuple(map(torch.cat, zip(*run, strict=True))) for run in zip(*blocks, strict=True))
 
 
 class Quantizer:
@@ -79,8 +99,7 @@ class Quantizer:
             if not block.isfinite().all():
                 raise ValueError("x holds NaN, infinity or a value beyond the range of float32")
             blocks.append([m.encode(block[:, own]) for m, own in zip(self._methods, self._channels, strict=True)])
-        runs = tuple(tuple(map(torch.cat, zip(*run, strict=True))) for run in zip(*blocks, strict=True))
-        return Codes(x.shape, x.dtype, self._settings, runs)
+        return Codes(x.shape, x.dtype, self._settings, _join(blocks))
 
     def decode(self, codes: Codes) -> Tensor:
         """The estimate of what was encoded, in its shape and dtype."""

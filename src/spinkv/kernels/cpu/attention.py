@@ -73,7 +73,9 @@ def merge(rows: Array, partial: Array, lse: Array, sinks: Array, limit: float, o
 def attend(thread: int, threads: int, box: Any) -> None:
     """Fills `partial[tokens, heads, shares, value dim]` and each share's log-sum-exp."""
     layer, key, value, rows, table, keys, values, queries, logits, w, partial, lse = box[0]
-    work = Work(w[0][thread], w[1][thread], w[2][thread], w[3][thread], w[4][thread], w[5][thread], w[6][thread], w[7][thread])
+    work = Work(
+        w[0][thread], w[1][thread], w[2][thread], w[3][thread], w[4][thread], w[5][thread], w[6][thread], w[7][thread]
+    )
     heads, group, shares = keys.shape[1], queries.shape[1] // keys.shape[1], lse.shape[2]
     for task in range(thread, len(rows) * heads * shares, threads):
         seq, head, share = task // shares // heads, task // shares % heads, task % shares

@@ -124,7 +124,9 @@ def lookup(typing: Any, table: Any, codes: Any) -> Any:
         parts = [_pick(builder, indices, indices, range(i, i + size)) for i in range(0, codes.size, size)]
         parts = [builder.call(function, [entries, part]) for part in parts]
         while len(parts) > 1:
-            parts = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            parts = [
+                _pick(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
         return parts[0]
 
     return codes(table, codes), build

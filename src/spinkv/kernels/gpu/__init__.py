@@ -19,6 +19,8 @@ from spinkv.kv.layout import PAGE, rotation
 
 __all__ = ["attend", "expand", "remember", "write"]
 
+_FUSE = {"enable_fp_fusion": True}  # no longer the default from Triton 3.10 on
+
 
 class Card(NamedTuple):
     capability: int  # 0 unless it is NVIDIA's
@@ -30,7 +32,7 @@ def write(cache: LayerCache, step: Step, keys: Tensor, values: Tensor) -> None:
     grid = _ceil(step.most - 1, PAGE) + 1, 2 * s.kv_heads, len(step.rows)
     with _on(keys.device):
         write_kernel[grid](
-            *_tokens(keys, values), *_history(cache, step), *_signs(s, keys.device), cache.first, s, num_warps=_warps(s)
+            *_tokens(keys, values), *_history(cache, step), *_signs(s, keys.device), cache.first, s, **_page_tile(s)
         )
 
 
@@ -38,7 +40,7 @@ def remember(cache: LayerCache, step: Step, keys: Tensor, values: Tensor) -> Non
     s = shape.of(cache, card(keys.device).capability)
     if s.window:
         with _on(keys.device):
-            remember_kernel[s.kv_heads, len(step.rows)](*_tokens(keys, values), step.rows, cache.ring, s)
+            remember_kernel[s.kv_heads, len(step.rows)](*_tokens(keys, values), step.rows, cache.ring, s, **_FUSE)
 
 
 def attend(cache: LayerCache, step: Step, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
@@ -66,15 +68,16 @@ def attend(cache: LayerCache, step: Step, queries: Tensor, keys: Tensor, values:
     with _on(device):
         exact_kernel[s.kv_heads + step.most * 2 * _ceil(s.kv_heads, HEADS.value), batch](
             *tokens, *history, *signs, cache.first, cache.ring, geometry.alibi, exact, exact_lse, scale,
-            s, max(16, min(64, 16384 // span // queries.itemsize)), num_stages=1,
+            s, max(16, min(64, 16384 // span // queries.itemsize)), max(16, _power(step.most + 1)),
+            max(16, _power(step.most * s.group)), num_stages=1, **_FUSE,
         )  # fmt: skip
         packed_kernel[columns, workers](
             *tokens[:2], *history, signs[0], geometry.alibi, partial, lse, scale, batch, step.most,
-            s, padded, lanes, num_stages=1, **tuning, **overlap,
+            s, padded, lanes, num_stages=1, **_FUSE, **tuning, **overlap,
         )  # fmt: skip
         merge_kernel[geometry.heads, batch, step.most](
             out, step.rows, partial, lse, exact, exact_lse, geometry.sinks, signs[1], batch, workers,
-            s, padded, run, num_warps=max(1, run // 32), num_stages=1, **overlap,
+            s, padded, run, num_warps=max(1, run // 32), num_stages=1, **_FUSE, **overlap,
         )  # fmt: skip
 
 
@@ -84,7 +87,7 @@ def expand(cache: LayerCache, step: Step, keys: Tensor, values: Tensor, spans: T
     with _on(keys.device):
         expand_kernel[grid](
             *_tokens(keys, values), *_history(cache, step), *_signs(s, keys.device), cache.first, cache.ring,
-            spans, head, out, out.stride(0), s, num_warps=_warps(s), num_stages=1,
+            spans, head, out, out.stride(0), s, **_page_tile(s), num_stages=1,
         )  # fmt: skip
 
 
@@ -126,9 +129,8 @@ def _signs(s: shape.Shape, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(F.pad(rotation(x.width).signs[0], (0, x.span - x.width)).to(device) for x in (s.k, s.v))
 
 
-def _warps(s: shape.Shape) -> int:
-    """For a tile of a whole page."""
-    return min(16, max(s.k.span, s.v.span) // 16)
+def _page_tile(s: shape.Shape) -> dict[str, int]:
+    return {"num_warps": min(16, max(s.k.span, s.v.span) // 16), **_FUSE}
 
 
 def _ceil(a: int, b: int) -> int:

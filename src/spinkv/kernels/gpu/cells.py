@@ -10,6 +10,9 @@ import triton.language as tl
 from spinkv.kernels.gpu.common import PAGE
 
 ONES = tl.constexpr(0x11111111)
+# Neighbouring columns that Triton gives one thread of an int8 product. With the wrong number, results are the same but
+# every code takes a shuffle.
+BITE = tl.constexpr(8 if triton.__version__.startswith(("3.6.", "3.7.")) else 4)
 
 
 @triton.jit
@@ -51,7 +54,7 @@ def load_quarters(block, SIDE: tl.constexpr, FROM: tl.constexpr = 0):
 
 @triton.jit
 def levels(block, quarters, SIDE: tl.constexpr, PTX: tl.constexpr):
-    """A block's int8 levels as [tiles, 8 runs of rows, 4 slabs, 8 rows, 2 halves, 8 columns]."""
+    """A block's int8 levels as [tiles, 8 runs of rows, 4 slabs, 8 rows, bites, BITE columns]."""
     if SIDE.bits == 8:
         high = load_quarters(block, SIDE, 4)
         even = quarters & 0x0F0F0F0F | (high & 0x0F0F0F0F) << 4
@@ -62,7 +65,7 @@ def levels(block, quarters, SIDE: tl.constexpr, PTX: tl.constexpr):
         words = _prmt(_pinned(SIDE.tables[0], PTX), _word(SIDE.tables[1]), halves, PTX)
         if SIDE.bits == 4:
             words ^= _prmt(_pinned(SIDE.tables[2], PTX), _word(SIDE.tables[3]), halves ^ 0x8888, PTX)
-    return as_bytes(words).reshape(SIDE.span // 64, 8, 4, 8, 2, 8)
+    return as_bytes(words).reshape(SIDE.span // 64, 8, 4, 8, 16 // BITE, BITE)
 
 
 @triton.jit
@@ -124,6 +127,6 @@ def _put(at, word, mask, live, whole):
     if whole:
         tl.store(at, word, live)
     else:
-        live &= mask != 0
-        tl.atomic_and(at, ~mask, live, sem="relaxed")
+        live = tl.where(live, mask, 0) != 0
+        tl.atomic_and(at, mask ^ -1, live, sem="relaxed")
         tl.atomic_or(at, word & mask, live, sem="relaxed")

@@ -14,7 +14,7 @@ HEADS = tl.constexpr(8)  # KV heads that one program writes
 def exact_kernel(
     Q, q_stride, K, k_stride, V, v_stride, Rows, Table, table_stride, Pages, page_stride, head_stride, Mean, Balance,
     Strips, strips_stride, KeySigns, ValueSigns, First, Ring, Alibi, Partial, Lse, scale,
-    S: tl.constexpr, RUN: tl.constexpr,
+    S: tl.constexpr, RUN: tl.constexpr, OWN: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A sequence has one program for each KV head, and then for each new token, two for every HEADS KV heads."""
     if S.overlap:
@@ -22,11 +22,13 @@ def exact_kernel(
     job, seq = tl.program_id(0), tl.program_id(1)
     start, size, past, recent, ring, first = read_row(Rows, seq)
     if job < S.kv_heads:
-        for lanes in range(0, size * S.group, 16):
+        if size == 0:
+            return
+        for lanes in range(0, LANES, 16):
             lane = lanes + tl.arange(0, 16)
             _attend(
                 Q, q_stride, K, k_stride, V, v_stride, First, Ring, Alibi, Partial, Lse, scale,
-                start, size, past, recent, ring, first, job, lane, S, RUN,
+                start, size, past, recent, ring, first, job, lane, S, RUN, OWN,
             )  # fmt: skip
         if S.window > 0:
             tl.debug_barrier()  # no other program reads this part of the ring
@@ -56,34 +58,32 @@ def exact_kernel(
 @triton.jit
 def _attend(
     Q, q_stride, K, k_stride, V, v_stride, First, Ring, Alibi, Partial, Lse, scale,
-    start, size, past, recent, ring, first, kv_head, lane, S: tl.constexpr, RUN: tl.constexpr,
+    start, size, past, recent, ring, first, kv_head, lane, S: tl.constexpr, RUN: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
     """One partial result, not rotated. A lane is one query head of one new token."""
     BOTH: tl.constexpr = S.k.dim + S.v.dim
     new, head = tl.minimum(lane // S.group, size - 1), kv_head * S.group + lane % S.group
     q = _load(Q + (start + new).to(tl.int64) * q_stride + head * S.k.dim, lane >= 0, S.k)
-    here, has_first = past + new, (first >= 0) & (past > 0)
+    here, has_first = past + new, tl.minimum(tl.minimum(first + 1, past), 1)
     state = tl.full([16], EMPTY, tl.float32), tl.zeros([16], tl.float32), tl.full([16, S.v.span], 0, tl.float32)
 
-    # The step's own tokens, and in the last place the first token. Its loads start before the ring's.
-    OWN: tl.constexpr = 16
+    # The step's own tokens, and in the last place the first token.
     own = tl.arange(0, OWN)
-    token = (start + own).to(tl.int64)
-    own_keys = _load(K + token * k_stride + kv_head * S.k.dim, own < size, S.k)
-    own_values = _load(V + token * v_stride + kv_head * S.v.dim, own < size, S.v)
-    sink = First + (first * S.kv_heads + kv_head).to(tl.int64) * BOTH + own * 0
-    is_sink = (own == 0) & has_first
-    sink_key, sink_value = _load(sink, is_sink, S.k), _load(sink + S.k.dim, is_sink, S.v)
+    is_first, token = own == OWN - 1, (start + own).to(tl.int64)
+    kept = First + (first * S.kv_heads + kv_head).to(tl.int64) * BOTH
+    present = tl.where(is_first, has_first, size - own) > 0
+    own_keys = _load(tl.where(is_first, kept, K + token * k_stride + kv_head * S.k.dim), present, S.k)
+    own_values = _load(tl.where(is_first, kept + S.k.dim, V + token * v_stride + kv_head * S.v.dim), present, S.v)
     if S.window > 0:
-        begin = tl.maximum(tl.maximum(recent, oldest(past, S)), has_first.to(tl.int32))
+        begin = tl.maximum(tl.maximum(recent, oldest(past, S)), has_first)
         for run in range(0, S.window, RUN):
             index = past - S.window + run + tl.arange(0, RUN)
             live = (index >= begin) & (index < past)
             slot = (ring * S.kv_heads + kv_head).to(tl.int64) * S.window + (index + S.window) % S.window
             k, v = _load(Ring + slot * BOTH, live, S.k), _load(Ring + slot * BOTH + S.k.dim, live, S.v)
             state = _absorb(state, q, k, v, here[:, None] - index, live, scale, Alibi, head, S)
-    state = _absorb(state, q, sink_key, sink_value, here[:, None] - own * 0, is_sink, scale, Alibi, head, S)
-    top, mass, out = _absorb(state, q, own_keys, own_values, new[:, None] - own, own < size, scale, Alibi, head, S)
+    age = here[:, None] - tl.where(is_first, 0, past + own)
+    top, mass, out = _absorb(state, q, own_keys, own_values, age, present, scale, Alibi, head, S)
 
     at, real = (start + new) * (S.kv_heads * S.group) + head, lane < size * S.group
     tl.store(Partial + at[:, None] * S.v.span + tl.arange(0, S.v.span), out / mass[:, None], real[:, None])

@@ -21,7 +21,7 @@ def expand_kernel(
     for page in range(begin // PAGE + tl.program_id(0), tl.cdiv(end, PAGE), tl.num_programs(0)):
         block = Pages + tl.load(Table + seq * table_stride + page).to(tl.int64) * page_stride + head * head_stride
         index = page * PAGE + tl.arange(0, PAGE)[:, None]
-        wanted, is_first = (index >= begin) & (index < end), (index == 0) & (first >= 0) & (past > 0)
+        wanted, is_first = (index >= begin) & (index < end), index < tl.minimum(tl.minimum(first + 1, past), 1)
         to = Out + (place + index - begin).to(tl.int64) * out_stride + tl.program_id(1) // 2 * BOTH
         packed = wanted & (index < recent) & ~is_first
         if page * PAGE < recent:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from spinkv.kernels.gpu.cells import as_bytes, levels, load_quarters
+from spinkv.kernels.gpu.cells import BITE, as_bytes, levels, load_quarters
 from spinkv.kernels.gpu.common import (
     EMPTY,
     PAGE,
@@ -90,7 +90,8 @@ def packed_kernel(
             top, total = new_top, total * fade + tl.sum(p, 0)
             weights = tl.where(live, p * v_scale, 0.0)
             unit = tl.maximum(tl.max(tl.max(weights, 0), 0), 1e-30) * (1 / WIDE)
-            weights = (weights * (1 / unit)).reshape(8, 4, 2, LANES).permute(2, 1, 0, 3).reshape(PAGE, LANES)
+            weights = (weights * (1 / unit)).permute(1, 0, 2).reshape(4, 16 // BITE, BITE, LANES)
+            weights = weights.permute(1, 0, 2, 3).reshape(PAGE, LANES)
             v = levels(block, v, S.v, S.ptx).permute(0, 3, 1, 4, 2, 5).reshape(S.v.span, PAGE)
             acc = acc * fade + _dot(v, _digits(weights)) * unit
 
@@ -152,8 +153,8 @@ def _rotated(queries, Balance, Signs, scale, S: tl.constexpr):
 
     # As words, the digits reach their threads in a quarter of the moves.
     fours = digits.T.reshape(2 * LANES, S.k.span // 4, 4).to(tl.uint8, bitcast=True).to(tl.int32)
-    words = tl.sum(fours << 8 * tl.arange(0, 4), 2).reshape(2 * LANES, S.k.span // 64, 4, 2, 2).permute(0, 1, 3, 2, 4)
-    digits = as_bytes(words.reshape(2 * LANES, S.k.span // 4)).reshape(2 * LANES, S.k.span).T
+    words = tl.sum(fours << 8 * tl.arange(0, 4), 2).reshape(2 * LANES, S.k.span // 64, 4, 16 // BITE, BITE // 4)
+    digits = as_bytes(words.permute(0, 1, 3, 2, 4).reshape(2 * LANES, S.k.span // 4)).reshape(2 * LANES, S.k.span).T
     return digits, unit * (scale * S.k.width**-0.5)
 
 

@@ -36,7 +36,18 @@ def write_kernel(
         x = load_dim(V + token[:, None] * v_stride + head * S.v.dim, tl.arange(0, S.v.span), 0.0, S.v)
         _store_page(block, x, live, whole, ValueSigns, S.v)
         if page == 0 and past == 0 and first >= 0:
-            keep(First, first * S.kv_heads + head + tl.zeros([1], tl.int32), K, k_stride, V, v_stride, start, head, True, S)
+            keep(
+                First,
+                first * S.kv_heads + head + tl.zeros([1], tl.int32),
+                K,
+                k_stride,
+                V,
+                v_stride,
+                start,
+                head,
+                True,
+                S,
+            )
 
 
 @triton.jit

@@ -1,0 +1,3 @@
+from spinkv.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Arguments in, tables out. Each command imports torch only when it runs."""

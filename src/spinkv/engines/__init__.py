@@ -1,0 +1,1 @@
+"""Thin adapters. The only code that knows an engine's interfaces."""

@@ -1,0 +1,1 @@
+"""Demo and benchmarks, as functions that return data."""

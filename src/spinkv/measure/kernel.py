@@ -1,0 +1,133 @@
+"""`spinkv bench kernel`: one layer's whole decode step, beside the fastest uncompressed attention."""
+
+import copy
+import functools
+import itertools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from spinkv import kernels
+from spinkv.kernels import reference
+from spinkv.kv.cache import count_bytes
+from spinkv.kv.geometry import Geometry
+from spinkv.kv.rope import Rope
+from spinkv.kv.scheme import Scheme
+from spinkv.kv.statistics import KeyStatistics
+from spinkv.measure import captured, setting, timing
+from spinkv.measure.bare import BareLayer, worst_error
+
+TOLERANCE = 0.01
+MAX_TOKENS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    new_tokens: int  # a sequence, in the step that is timed
+
+
+def parse_case(case: str) -> list[int]:
+    """ "8x32k" or "1x128k+63x1024" to the sequences' lengths."""
+    terms = [
+        re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,6})(k?)", term) for term in case.lower().replace(" ", "").split("+")
+    ]
+    lengths = [int(term[2]) * (1024 if term[3] else 1) for term in terms if term for _ in range(int(term[1]))]
+    if not all(terms) or min(lengths) <= kernels.SHORT or sum(lengths) > MAX_TOKENS:
+        raise ValueError(
+            f"cannot use the case {case!r}: write sequences x tokens, as in 8x32k or 1x128k+63x1k, with more than "
+            f"{kernels.SHORT} tokens a sequence and at most {MAX_TOKENS:,} in all"
+        )
+    return lengths
+
+
+def run(
+    schemes: Sequence[Scheme], cases: Sequence[str], shape: Shape, tensors: captured.Captured | None,
+    device: torch.device, progress: setting.Progress,
+) -> dict[str, Any]:  # fmt: skip
+    geometry = Geometry(shape.heads, shape.kv_heads, shape.head_size, shape.head_size, shape.head_size**-0.5)
+    report: dict[str, Any] = {"machine": setting.machine(device), "shape": asdict(shape), "cases": {}}
+    for case, lengths in {case: parse_case(case) for case in cases}.items():
+        progress(f"Timing {case}")
+        peer, peer_time = _fastest_peer(geometry, lengths, shape.new_tokens, device)
+        results = {scheme.name: time_step(geometry, scheme, lengths, shape.new_tokens, device) for scheme in schemes}
+        for result in results.values():
+            result["speedup"] = peer_time / result["microseconds"]
+        report["cases"][case] = {"uncompressed": {"name": peer, "microseconds": peer_time}, "schemes": results}
+    if tensors:
+        progress("Checking the kernels on a real model's tensors")
+        report["captured_error"] = {scheme.name: captured.error(tensors, scheme, device) for scheme in schemes}
+    return report
+
+
+def time_step(
+    geometry: Geometry, scheme: Scheme, lengths: list[int], new: int, device: torch.device
+) -> dict[str, float]:
+    """Write, mean term, exact tokens and merge, after the output has been checked against the reference."""
+    torch.manual_seed(0)
+    fast, dim = kernels.choose(device.type), geometry.key_dim
+    random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    rope = Rope(dim, tuple(500000 ** (-2 * i / dim) for i in range(dim // 2)))
+    mean, balance = random(2, geometry.kv_heads, dim).float()
+    bare = BareLayer(geometry, scheme, KeyStatistics(rope, mean, (0.3 * balance).exp()), lengths, torch.bfloat16)
+    pasts = [length - new for length in lengths]
+    bare.fill(fast, pasts, *random(2, sum(pasts), geometry.kv_heads, dim))
+
+    step, queries = bare.step(pasts, [new] * len(pasts)), random(new * len(pasts), geometry.heads, dim)
+    inputs = step, queries, *random(2, len(queries), geometry.kv_heads, dim)
+    out, expected = torch.full_like(queries, torch.nan), torch.empty_like(queries)
+    reference.attend(copy.deepcopy(bare.cache), *inputs, expected)
+    fast.attend(bare.cache, *inputs, out)
+    if (error := worst_error(out, expected)) > TOLERANCE:
+        raise RuntimeError(f"the {scheme.name} kernel is {error:.1%} away from the reference, so it was not timed")
+
+    nbytes = count_bytes(bare.cache.tensors())
+    caches = [copy.deepcopy(bare.cache) for _ in range(timing.copies(nbytes))]
+    time = timing.microseconds([functools.partial(fast.attend, cache, *inputs, out) for cache in caches], device)
+    return {"microseconds": time, "bytes": nbytes, "error": error}
+
+
+def _fastest_peer(geometry: Geometry, lengths: list[int], new: int, device: torch.device) -> tuple[str, float]:
+    """PyTorch's fused attention on an unpaged cache, with no write and no mask, and one call for each length."""
+    on_card = device.type == "cuda"
+    backends = {"flash": SDPBackend.FLASH_ATTENTION} | ({"cuDNN": SDPBackend.CUDNN_ATTENTION} if on_card else {})
+    times = {}
+    for dtype in [torch.bfloat16] if on_card else [torch.bfloat16, torch.float32]:
+        random = functools.partial(torch.randn, dtype=dtype, device=device)
+        count = timing.copies(2 * sum(lengths) * geometry.kv_heads * geometry.key_dim * dtype.itemsize)
+        batches = [
+            (
+                random(n, geometry.heads, new, geometry.key_dim),
+                random(count, 2, n, geometry.kv_heads, length, geometry.key_dim),
+            )
+            for length, n in Counter(lengths).items()
+        ]
+        for (name, backend), folded in itertools.product(backends.items(), (False, True)):
+            label = f"{str(dtype).removeprefix('torch.')}, SDPA {name}" + (", heads folded" if folded else "")
+            calls = [functools.partial(_peer, batches, i, folded) for i in range(count)]
+            with sdpa_kernel(backend), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    calls[0]()
+                except RuntimeError:  # this back end does not take this shape
+                    continue
+                times[label] = timing.microseconds(calls, device)
+    if not times:
+        raise ValueError(f"PyTorch has no fused attention for head size {geometry.key_dim} here to compare with")
+    return min(times.items(), key=lambda item: item[1])
+
+
+def _peer(batches: list[tuple[torch.Tensor, torch.Tensor]], i: int, folded: bool) -> None:
+    for q, kv in batches:
+        if folded:  # each group of query heads becomes the query length
+            q = q.view(len(q), kv.shape[3], -1, q.shape[3])
+        F.scaled_dot_product_attention(q, kv[i, 0], kv[i, 1], enable_gqa=not folded)

@@ -1,0 +1,70 @@
+"""What every measurement starts from: a device, a model, a text and somewhere to report progress."""
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import torch
+
+import spinkv
+
+Progress = Callable[[str], None]  # takes the name of the stage that begins
+MAX_TEXT_BYTES = 64 << 20
+
+
+def pick_device(name: str | None) -> torch.device:
+    if name not in (None, "cpu", "cuda"):
+        raise ValueError(f"unknown device {name!r}; the choices are cpu, cuda")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch finds no CUDA card here; use --device cpu")
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    """To be stored with a result."""
+    on_card = device.type == "cuda"
+    packages = "torch", "transformers", "triton" if on_card else "numba"
+    return {
+        "device": torch.cuda.get_device_name(device) if on_card else f"{platform.machine()} CPU",
+        "threads": torch.get_num_threads(),
+        "versions": {"spinkv": spinkv.__version__} | {name: metadata.version(name) for name in packages},
+    }
+
+
+def load_tokenizer(name: str) -> tuple[Any, int]:
+    """A model's tokenizer, and the most tokens that the model takes."""
+    from transformers import AutoConfig, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config(decoder=True)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load {name!r}; give a model's Hugging Face name or its folder ({error})") from error
+    return tokenizer, getattr(config, "max_position_embeddings", None) or 1 << 30
+
+
+def load_model(name: str, device: torch.device) -> Any:
+    """In float32 on a CPU, where most processors are slow at 16 bits, and in its own dtype on a card."""
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.float32 if device.type == "cpu" else "auto"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+    return model.to(device)
+
+
+def read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
+    match = charset_normalizer.from_bytes(data).best()
+    if match is None:
+        raise ValueError(f"{path} is not a text file; save it as UTF-8")
+    text = "\n".join(str(match).splitlines()).lstrip("\ufeff")
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return text
