@@ -73,7 +73,17 @@ def test_attend(fast, case):
     assert not torch.equal(cache.pages, s.cache.pages)
 
 
-LONG = ["k2v2", "k4v4", "k8v8", "head size 128", "head size 80", "head size 24", "keys wider than values", "huge"]
+LONG = [
+    "k2v2",
+    "k4v4",
+    "k8v8",
+    "head size 128",
+    "head size 80",
+    "head size 96",
+    "head size 24",
+    "keys wider than values",
+    "huge",
+]
 
 
 @pytest.mark.parametrize("case", LONG)

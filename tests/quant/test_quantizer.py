@@ -58,8 +58,17 @@ def test_bias(mode, bits, gain):
 
 @pytest.mark.parametrize(
     ("bits", "mode", "nbytes"),
-    [(1, "mse", 20), (3, "mse", 52), (7, "unbiased", 116), (3, "prod", 56), (2.5, "mse", 48), (3.5, "mse", 64), (2, "group", 48), (4, "group", 80)],
-)  # fmt: skip
+    [
+        (1, "mse", 20),
+        (3, "mse", 52),
+        (7, "unbiased", 116),
+        (3, "prod", 56),
+        (2.5, "mse", 48),
+        (3.5, "mse", 64),
+        (2, "group", 48),
+        (4, "group", 80),
+    ],
+)
 def test_size_shape_and_inner(bits, mode, nbytes, device):
     quantizer, x = Quantizer(128, bits, mode), torch.randn(3, 5, 128, device=device)
     codes, queries = quantizer.encode(x), torch.randn(2, 128, device=device)

@@ -38,7 +38,7 @@ def capture(name: str, device: torch.device) -> Captured:
     ids = tokenizer.encode(texts.read("story"), truncation=True, max_length=min(TOKENS, limit))
     with torch.no_grad(), intercept.claim_all(observe):
         model.base_model(torch.tensor([ids], device=device), use_cache=False)
-    found = {}
+    found: Captured = {}
     for i in torch.linspace(0, len(seen) - 1, LAYERS).round().int().tolist():
         tensors = *seen[i], torch.tensor(profiles[i].statistics.rope.frequencies)
         found |= dict(

@@ -83,7 +83,8 @@ def time_step(
     bare.fill(fast, pasts, *random(2, sum(pasts), geometry.kv_heads, dim))
 
     step, queries = bare.step(pasts, [new] * len(pasts)), random(new * len(pasts), geometry.heads, dim)
-    inputs = step, queries, *random(2, len(queries), geometry.kv_heads, dim)
+    keys, values = random(2, len(queries), geometry.kv_heads, dim)
+    inputs = step, queries, keys, values
     out, expected = torch.full_like(queries, torch.nan), torch.empty_like(queries)
     reference.attend(copy.deepcopy(bare.cache), *inputs, expected)
     fast.attend(bare.cache, *inputs, out)

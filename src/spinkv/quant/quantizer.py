@@ -1,7 +1,6 @@
 """The public quantizer."""
 
 import math
-import numbers
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -67,11 +66,11 @@ class Quantizer:
     def __init__(
         self, dim: int, bits: float, mode: str = "mse", seed: int = 0, outliers: Iterable[int] | None = None
     ) -> None:
-        if not isinstance(dim, numbers.Integral) or int(dim) not in DIMS:
+        if dim not in DIMS:
             raise ValueError(f"dim must be a whole number from {DIMS[0]} to {DIMS[-1]}, not {dim!r}")
         if mode not in MODES:
             raise ValueError(f"unknown mode {mode!r}; the choices are {', '.join(MODES)}")
-        if not isinstance(bits, numbers.Real) or not 1 <= bits <= 8 or bits * 2 % 1:
+        if bits not in [half / 2 for half in range(2, 17)]:
             raise ValueError(f"bits must be from 1 to 8, whole or with a half such as 2.5, not {bits!r}")
         self.dim, self.bits, self.mode, self.seed = int(dim), bits, mode, operator.index(seed)
         self.outliers = _outlier_channels(self.dim, bits, outliers)

@@ -98,7 +98,7 @@ def shuffler(indices: list[int]) -> Any:
     """A function of two vectors that takes these of their elements, counted through both."""
 
     def shuffle(typing: Any, a: Any, b: Any) -> Any:
-        return Vector(a.dtype, len(indices))(a, b), lambda context, builder, _, args: _pick(builder, *args, indices)
+        return Vector(a.dtype, len(indices))(a, b), lambda context, builder, _, x: _pick(builder, x[0], x[1], indices)
 
     return intrinsic(shuffle)
 

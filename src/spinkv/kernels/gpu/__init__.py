@@ -86,8 +86,8 @@ def expand(cache: LayerCache, step: Step, keys: Tensor, values: Tensor, spans: T
     grid = min(256, _ceil(len(out), PAGE)), 2 * out.shape[1], len(step.rows)
     with _on(keys.device):
         expand_kernel[grid](
-            *_tokens(keys, values), *_history(cache, step), *_signs(s, keys.device), cache.first, cache.ring,
-            spans, head, out, out.stride(0), s, **_page_tile(s), num_stages=1,
+            *_tokens(keys, values), *_history(cache, step), *_inverses(s, keys.device), cache.first, cache.ring,
+            spans, head, out, out.stride(0), s, num_stages=1, **_FUSE,
         )  # fmt: skip
 
 
@@ -127,6 +127,13 @@ def _history(cache: LayerCache, step: Step) -> tuple[Any, ...]:
 @functools.cache
 def _signs(s: shape.Shape, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(F.pad(rotation(x.width).signs[0], (0, x.span - x.width)).to(device) for x in (s.k, s.v))
+
+
+@functools.cache
+def _inverses(s: shape.Shape, device: torch.device) -> tuple[Tensor, ...]:
+    """The inverse rotations times the root of their width, as a high and a low float16 digit."""
+    exact = (F.pad(rotation(x.width).matrix().T * x.width**0.5, (0, x.span - x.width) * 2) for x in (s.k, s.v))
+    return tuple(torch.stack([m.half(), (m - m.half()).half()]).contiguous().to(device) for m in exact)
 
 
 def _page_tile(s: shape.Shape) -> dict[str, int]:

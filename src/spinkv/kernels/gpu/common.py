@@ -88,9 +88,8 @@ def channel(pair, second, S: tl.constexpr):
 
 
 @triton.jit
-def centre(Mean, Strip, S: tl.constexpr):
-    """What is subtracted from keys. The pointers to a head's mean and to a strip are columns, or single."""
-    d = tl.arange(0, S.k.span)[None, :]
+def centre(Mean, Strip, d, S: tl.constexpr):
+    """What is subtracted from the row of channels `d`. `Mean` and `Strip` are single pointers, or columns."""
     mean = load_dim(Mean, d, 0.0, S.k)
     if S.turning > 0:
         turns = d < 2 * S.turning
@@ -107,3 +106,14 @@ def saturate(x, Out):
     if Out.dtype.element_ty == tl.float16:
         x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     return x
+
+
+@triton.jit
+def dot(a, b, S: tl.constexpr):
+    if not S.ptx:  # Triton's interpreter cannot multiply bfloat16
+        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
+    elif b.dtype == tl.float32:
+        product = tl.dot(a, b, input_precision="tf32x3")
+    else:
+        product = tl.dot(a.to(b.dtype), b)
+    return product

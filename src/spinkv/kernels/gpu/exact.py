@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from spinkv.kernels.gpu.common import EMPTY, PAGE, STRIP, centre, load_dim, oldest, read_row, shape_logits
+from spinkv.kernels.gpu.common import EMPTY, PAGE, STRIP, centre, dot, load_dim, oldest, read_row, shape_logits
 from spinkv.kernels.gpu.writing import keep, remember, store_token
 
 HEADS = tl.constexpr(8)  # KV heads that one program writes
@@ -46,7 +46,7 @@ def exact_kernel(
     if job % 2 == 0:
         own, d = head[:, None] * S.k.dim, tl.arange(0, S.k.span)
         x = load_dim(K + token * k_stride + own, d, 0.0, S.k)
-        x -= centre(Mean + own, Strips + seq * strips_stride + index // STRIP * S.k.dim, S)
+        x -= centre(Mean + own, Strips + seq * strips_stride + index // STRIP * S.k.dim, d[None, :], S)
         store_token(blocks, x * load_dim(Balance + own, d, 0.0, S.k), live, index % PAGE, KeySigns, S.k)
     else:
         y = load_dim(V + token * v_stride + head[:, None] * S.v.dim, tl.arange(0, S.v.span), 0.0, S.v)
@@ -99,19 +99,8 @@ def _load(pointers, live, SIDE: tl.constexpr):
 @triton.jit
 def _absorb(state, q, k, v, age, live, scale, Alibi, head, S: tl.constexpr):
     top, mass, out = state
-    logits = shape_logits(_dot(q, k.T, S) * scale, age, Alibi, head[:, None], S)
+    logits = shape_logits(dot(q, k.T, S) * scale, age, Alibi, head[:, None], S)
     logits = tl.where(live[None, :] & (age >= 0), logits, -float("inf"))
     new_top = tl.maximum(top, tl.max(logits, 1))
     fade, p = tl.exp2(top - new_top), tl.exp2(logits - new_top[:, None])
-    return new_top, mass * fade + tl.sum(p, 1), out * fade[:, None] + _dot(p, v, S)
-
-
-@triton.jit
-def _dot(a, b, S: tl.constexpr):
-    if not S.ptx:  # Triton's interpreter cannot multiply bfloat16
-        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
-    elif b.dtype == tl.float32:
-        product = tl.dot(a, b, input_precision="tf32x3")
-    else:
-        product = tl.dot(a.to(b.dtype), b)
-    return product
+    return new_top, mass * fade + tl.sum(p, 1), out * fade[:, None] + dot(p, v, S)

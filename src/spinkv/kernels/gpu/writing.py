@@ -28,26 +28,16 @@ def write_kernel(
     if tl.program_id(1) % 2 == 0:
         x = load_dim(K + token[:, None] * k_stride + head * S.k.dim, tl.arange(0, S.k.span), 0.0, S.k)
         strips = Strips + seq * strips_stride + (page * PAGE // STRIP + tl.arange(0, 4)[:, None]) * S.k.dim
-        centres = centre(Mean + head * S.k.dim, strips, S)
+        centres = centre(Mean + head * S.k.dim, strips, tl.arange(0, S.k.span)[None, :], S)
         x = (x.reshape(4, STRIP, S.k.span) - centres[:, None]).reshape(PAGE, S.k.span)
         x *= load_dim(Balance + head * S.k.dim, tl.arange(0, S.k.span), 0.0, S.k)
         _store_page(block, x, live, whole, KeySigns, S.k)
     else:
-        x = load_dim(V + token[:, None] * v_stride + head * S.v.dim, tl.arange(0, S.v.span), 0.0, S.v)
-        _store_page(block, x, live, whole, ValueSigns, S.v)
+        y = load_dim(V + token[:, None] * v_stride + head * S.v.dim, tl.arange(0, S.v.span), 0.0, S.v)
+        _store_page(block, y, live, whole, ValueSigns, S.v)
         if page == 0 and past == 0 and first >= 0:
-            keep(
-                First,
-                first * S.kv_heads + head + tl.zeros([1], tl.int32),
-                K,
-                k_stride,
-                V,
-                v_stride,
-                start,
-                head,
-                True,
-                S,
-            )
+            slot = first * S.kv_heads + head + tl.zeros([1], tl.int32)
+            keep(First, slot, K, k_stride, V, v_stride, start, head, True, S)
 
 
 @triton.jit
