@@ -38,7 +38,8 @@ class Parallel:
                 signature = types.void(types.intp, types.intp, types.CPointer(kind))
                 self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
                 numba.get_num_threads()
-                torch.set_num_threads(wanted)  # starting Numba's pool resets the OpenMP that the two share
+                if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP that the two share
+                    torch.set_num_threads(wanted)
             before = numba.get_num_threads()
             numba.set_num_threads(threads)
             try:

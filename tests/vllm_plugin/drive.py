@@ -1,0 +1,52 @@
+"""Runs rounds of prompts through one real engine. Usage: drive.py JOB.json RESULT.json"""
+
+import json
+import sys
+from pathlib import Path
+
+
+def main(job):
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    llm, rows, rounds = LLM(**job["engine"], disable_log_stats=False), [], []
+    if job["watch"]:
+        from spinkv.engines.vllm.builder import SpinBuilder
+
+        def build(*args, original=SpinBuilder.build, **options):
+            metadata = original(*args, **options)
+            rows.extend(row._asdict() for run in metadata.runs for row in run.step.read())
+            return metadata
+
+        SpinBuilder.build = build
+
+    def plain(steps):
+        return [step and {token: entry.logprob for token, entry in step.items()} for step in steps or []]
+
+    for some in job["rounds"]:
+        prompts = [{"prompt_token_ids": ids} for ids in some["prompts"]]
+        sampling = [SamplingParams(**some["sampling"], seed=i, detokenize=False) for i in range(len(prompts))]
+        adapters = [path and LoRARequest("adapter", 1, path) for path in some.get("adapters", [None] * len(prompts))]
+        results = llm.generate(prompts, sampling, lora_request=adapters if any(adapters) else None, use_tqdm=False)
+        outputs = [
+            {
+                "cached": result.num_cached_tokens,
+                "tokens": list(result.outputs[0].token_ids),
+                "logprobs": plain(result.outputs[0].logprobs),
+                "prompt_logprobs": plain(result.prompt_logprobs),
+            }
+            for result in results
+        ]
+        rounds.append({"outputs": outputs, "rows": rows.copy()})
+        rows.clear()
+    return {
+        "rounds": rounds,
+        "counters": {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")},
+        "pool_tokens": llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens,
+        "slot_taken": AttentionBackendEnum.TURBOQUANT.is_overridden(),
+    }
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text()))))
