@@ -21,6 +21,10 @@ def main(job):
 
         SpinBuilder.build = build
 
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    caches = (getattr(getattr(layer, "impl", None), "cache", None) for layer in layers)
+    turning = {len(cache.statistics.rope.frequencies) for cache in caches if cache}
+
     def plain(steps):
         return [step and {token: entry.logprob for token, entry in step.items()} for step in steps or []]
 
@@ -44,6 +48,7 @@ def main(job):
         "rounds": rounds,
         "counters": {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")},
         "pool_tokens": llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens,
+        "turning": sorted(turning),
         "slot_taken": AttentionBackendEnum.TURBOQUANT.is_overridden(),
     }
 

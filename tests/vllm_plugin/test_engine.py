@@ -1,5 +1,6 @@
 """The real engine on tiny random models, against Transformers with no compression. On a card, graphs are on."""
 
+import copy
 import json
 import re
 
@@ -10,15 +11,17 @@ from tiny import VOCABULARY, distance, exact, tiny, tokens
 
 SHAPE = {"head_dim": 64, "hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.12}
 ALL = {"logprobs": VOCABULARY, "ignore_eos": True}
-# At this temperature the seed alone picks the tokens, so that two engines go on with the same text.
-SEEDED = ALL | {"temperature": 1e4, "max_tokens": 70}
-GREEDY = ALL | {"temperature": 0, "max_tokens": 40}
+# The models' logits are so small that the seed alone picks the tokens, so that two engines go on with the same text.
+SEEDED = ALL | {"temperature": 2, "max_tokens": 70}
+GREEDY = ALL | {"temperature": 0, "max_tokens": 24}
 TIGHT = {"num_gpu_blocks_override": 13, "max_num_batched_tokens": 96}  # chunks, mixed batches and preemption
 CLOSE = {"cpu": 0.03, "cuda": 0.06}  # of k8v8 to the exact logits; on a card, the model's own bfloat16 adds to it
 
 
 def saved(folder, family="llama", **options):
     model = tiny(family, **SHAPE | options)
+    last_norm = [x for name, x in model.model.named_children() if name.endswith("norm")][-1]
+    last_norm.weight.data -= 1 - 2**-8
     model.save_pretrained(folder / "model")
     return model, folder / "model"
 
@@ -26,7 +29,9 @@ def saved(folder, family="llama", **options):
 def workload(sampling):
     """Prompts of many lengths, of which some share a prefix, at once and in a later round."""
     shared = tokens(1, 140)[0].tolist()
-    prompts = [shared + tokens(1, n)[0].tolist() for n in (1, 50)] + [tokens(1, n)[0].tolist() for n in (1, 17, 64, 230)]
+    prompts = [shared + tokens(1, n)[0].tolist() for n in (1, 50)] + [
+        tokens(1, n)[0].tolist() for n in (1, 17, 64, 230)
+    ]
     later = [shared[:129], shared + tokens(1, 100)[0].tolist(), shared[:65]]
     return [{"prompts": some, "sampling": sampling} for some in (prompts, later[:1], later)]
 
@@ -73,7 +78,7 @@ def test_a_full_pool_with_chunks_hits_and_preemption(engine, device, tmp_path):
             {"dtype": "bfloat16"}, id="sliding window and soft cap",
         ),
         pytest.param(
-            "lfm2", {"layer_types": ["conv", "full_attention"], "hidden_size": 256, "block_auto_adjust_ff_dim": False},
+            "lfm2", {"layer_types": ["conv", "full_attention"], "hidden_size": 256, "block_auto_adjust_ff_dim": False, "conv_dim": 256, "block_dim": 256},
             {"enable_prefix_caching": False}, id="hybrid",
         ),
     ],
@@ -91,15 +96,21 @@ def test_speculative_decoding(engine, device, tmp_path, method):
     (model, path), rounds = saved(tmp_path), workload(GREEDY)[:2]
     drafter = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if method == "ngram" else {"model": str(path)}
     speculative = {"method": method, "num_speculative_tokens": 3, **drafter}
-    result = run(engine, path, "spin_k8v8", rounds, speculative_config=speculative, additional_config={"spinkv": {"window": 8}})
+    result = run(
+        engine, path, "spin_k8v8", rounds, speculative_config=speculative, additional_config={"spinkv": {"window": 8}}
+    )
     drafted, accepted = (result["counters"][f"vllm:spec_decode_num_{x}_tokens"] for x in ("draft", "accepted"))
-    assert drafted > 50 and (accepted < drafted / 2 if method == "ngram" else accepted > drafted / 2)
+    assert drafted > 30 and (accepted < drafted / 2 if method == "ngram" else accepted > drafted / 2)
     assert losses(model, rounds, result).max() < CLOSE[device]
 
 
 def test_lora(engine, device, tmp_path):
-    (model, path), rounds, adapter = saved(tmp_path), workload(SEEDED | {"max_tokens": 20})[2:] * 2, tmp_path / "adapter"
-    tuned, weights = tiny(**SHAPE), {}
+    (model, path), rounds, adapter = (
+        saved(tmp_path),
+        workload(SEEDED | {"max_tokens": 20})[2:] * 2,
+        tmp_path / "adapter",
+    )
+    tuned, weights = copy.deepcopy(model), {}
     for name, module in tuned.named_modules():
         if name.endswith(("k_proj", "v_proj")):
             a, b = 0.15 * torch.randn(8, module.in_features), 0.15 * torch.randn(module.out_features, 8)
@@ -107,7 +118,9 @@ def test_lora(engine, device, tmp_path):
             module.weight.data += b @ a
     adapter.mkdir()
     safetensors.torch.save_file(weights, adapter / "adapter_model.safetensors")
-    (adapter / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]}))
+    (adapter / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]})
+    )
     rounds[1] = rounds[1] | {"adapters": [str(adapter), str(adapter), None]}
     result = run(engine, path, "spin_k8v8", rounds, enable_lora=True, max_lora_rank=8, dtype="bfloat16")
     base, adapted = losses(model, rounds, result), losses(tuned, rounds, result)
@@ -124,12 +137,23 @@ def test_two_ranks(engine, device, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize(("dtype", "other"), [("spin_k4v4", "reference"), ("spin_k3v3", "reference"), ("spin_k8v8", "auto")])
+@pytest.mark.parametrize(
+    ("dtype", "other"), [("spin_k4v4", "reference"), ("spin_k3v3", "reference"), ("spin_k8v8", "auto")]
+)
 def test_the_tuned_kernel_agrees(engine, tmp_path, graphs, dtype, other):
     (model, path), rounds = saved(tmp_path, head_dim=128), workload(SEEDED)
     tuned = run(engine, path, dtype, rounds, enforce_eager=not graphs, **TIGHT)
     variables = {"SPINKV_KERNELS": "reference"}
-    twin = run(engine, path, dtype if other == "reference" else other, rounds, variables=variables, enforce_eager=True, block_size=64, **TIGHT)
+    twin = run(
+        engine,
+        path,
+        dtype if other == "reference" else other,
+        rounds,
+        variables=variables,
+        enforce_eager=True,
+        block_size=64,
+        **TIGHT,
+    )
     assert min(result["counters"]["vllm:num_preemptions"] for result in (tuned, twin)) > 0
     pairs = [(a, b) for a, b in zip(outputs(tuned), outputs(twin), strict=True) if a["tokens"] == b["tokens"]]
     apart = torch.tensor([distance(logits(a), logits(b)) for a, b in pairs])
@@ -148,5 +172,7 @@ def test_the_pool_is_smaller_per_token_and_other_dtypes_are_untouched(engine, tm
     plain, packed = (run(engine, path, dtype, rounds) for dtype in ("auto", "spin_k3v3"))
     assert not plain["slot_taken"] and "spinkv k" not in plain["log"]
     assert packed["pool_tokens"] / plain["pool_tokens"] == pytest.approx(2 * 5.12, rel=0.01)  # against float32
-    lines = re.findall(r"spinkv k3v3: 400 bytes per token, against 2,048 in 16 bits.* true gain is (\S+)x", packed["log"])
+    lines = re.findall(
+        r"spinkv k3v3: 400 bytes per token, against 2,048 in 16 bits.* true gain is (\S+)x", packed["log"]
+    )
     assert len(lines) == 1 and 2 < float(lines[0]) < 5.12

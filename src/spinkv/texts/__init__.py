@@ -14,7 +14,8 @@ def read(name: Literal["probe", "story"]) -> str:
 def probe_tokens(tokenizer: Any | None, vocabulary: int, limit: int) -> list[int]:
     """The tokens of the start-up pass: the built-in text or, with no tokenizer that fits the model, random ones."""
     count = min(PROBE_TOKENS, limit)
-    tokens = tokenizer.encode(read("probe"), truncation=True, max_length=count) if tokenizer is not None else []
+    # Tokenizers differ in the side that they cut, so this limit only stills their warning about long texts.
+    tokens = [] if tokenizer is None else tokenizer.encode(read("probe"), truncation=True, max_length=1 << 20)[:count]
     if len(set(tokens)) > count // 16 and max(tokens) < vocabulary:
         return list(tokens)
     generator = random.Random(0)

@@ -1,7 +1,6 @@
 """Reads each attention layer's geometry and key statistics from one forward pass of the model."""
 
 import inspect
-import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from transformers import AutoTokenizer, Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from spinkv import kernels, texts
+from spinkv.engines import ropes
 from spinkv.engines.hf import intercept, masks
 from spinkv.kv.geometry import Geometry, UnsupportedModelError
-from spinkv.kv.rope import Rope
 from spinkv.kv.statistics import KeyStatistics
 
 # Tensors passed to an attention function that we apply, or that do not change its result.
@@ -156,10 +155,7 @@ class _Pass:
 
     def _profile(self, geometry: Geometry, queries: Tensor, keys: Tensor, values: Tensor) -> Profile:
         if self.calibrate:
-            tables = (x for name, x in self.model.named_buffers() if name.endswith("inv_freq") and x.ndim == 1)
-            turns = dict.fromkeys(tuple(x.tolist()) for x in tables if 2 * len(x) <= geometry.key_dim)
-            ropes = [Rope(geometry.key_dim, *choice) for choice in itertools.product(turns, (False, True))]
-            statistics = KeyStatistics.measure(queries, keys, ropes)
+            statistics = KeyStatistics.measure(queries, keys, ropes.candidates(self.model, geometry.key_dim))
         else:
             statistics = KeyStatistics.neutral(geometry, keys.device)
         energies = (x[1:].float().square().mean(0) * self.calibrate for x in (keys, values))

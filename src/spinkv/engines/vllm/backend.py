@@ -44,7 +44,9 @@ class SpinImpl(AttentionImpl):
             num_heads, num_kv_heads, head_size, head_size, scale, logits_soft_cap or None, sliding_window, sinks, alibi
         )
         self.kernels, self.flash = kernels.choose(device.type), prefill.flash_version(geometry, dtype, device)
-        self.cache = cache = LayerCache.empty(geometry, own.scheme, KeyStatistics.neutral(geometry, device), own.window, dtype)
+        self.cache = cache = LayerCache.empty(
+            geometry, own.scheme, KeyStatistics.neutral(geometry, device), own.window, dtype
+        )
         sequences = config.scheduler_config.max_num_seqs
         cache.ring = cache.ring.new_zeros(sequences, *cache.ring.shape[1:])
         cache.first = cache.first.new_zeros(sequences + budget.SPARE_FIRST_TOKENS, *cache.first.shape[1:])
@@ -116,7 +118,9 @@ class SpinBackend(AttentionBackend):
         if spec.kv_quant_mode != KVQuantMode.CUSTOM:
             return spec
         config = get_current_vllm_config_or_none()
-        layout = layout_of(spec.head_size, spec.head_size_v, settings.read(config).scheme if settings.in_use(config) else cls.scheme)
+        layout = layout_of(
+            spec.head_size, spec.head_size_v, settings.read(config).scheme if settings.in_use(config) else cls.scheme
+        )
         return dataclasses.replace(spec, state_content_bytes=layout.block_bytes // PAGE)
 
     @classmethod

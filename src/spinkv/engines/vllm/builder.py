@@ -37,7 +37,9 @@ class SpinBuilder(AttentionMetadataBuilder):
         layers = vllm_config.compilation_config.static_forward_context
         self._layers = [layer for name, layer in layers.items() if name in layer_names]
         self._decode = min(kernels.SHORT, max_decode_query_len(vllm_config))
-        most = max(vllm_config.scheduler_config.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
+        most = max(
+            vllm_config.scheduler_config.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        )
         self._rows = torch.zeros(most, len(Row._fields), dtype=torch.int32, device=device)  # graphs keep its address
         self._tracker: Tracker | None = None
 
@@ -51,7 +53,9 @@ class SpinBuilder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> SpinMetadata:
         m, count = common_attn_metadata, common_attn_metadata.num_reqs
         if m.causal is not True:
-            raise ValueError("spinkv does causal attention only; use another speculative method, or --kv-cache-dtype auto")
+            raise ValueError(
+                "spinkv does causal attention only; use another speculative method, or --kv-cache-dtype auto"
+            )
         starts = m.query_start_loc_cpu[: count + 1].tolist()
         sizes = [b - a for a, b in itertools.pairwise(starts)]
         known = m.seq_lens_cpu_upper_bound
@@ -64,7 +68,9 @@ class SpinBuilder(AttentionMetadataBuilder):
             pages = len(self._layers[0].kv_cache)
             self._tracker = Tracker(len(caches[0].ring), caches[0].window, [cache.first for cache in caches], pages)
         rows, table = self._rows[:count], m.block_table_tensor[:count]
-        rows.copy_(self._tracker.rows(m.query_start_loc[: count + 1], m.seq_lens[:count], table, m.slot_mapping, may_begin))
+        rows.copy_(
+            self._tracker.rows(m.query_start_loc[: count + 1], m.seq_lens[:count], table, m.slot_mapping, may_begin)
+        )
 
         runs, begin = [], 0
         for decoding, group in itertools.groupby(sizes, lambda size: size <= self._decode):

@@ -1,7 +1,5 @@
 """Gathers the key statistics in one forward pass of the loaded model."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +10,10 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from spinkv import texts
+from spinkv.engines import ropes
 from spinkv.engines.vllm import activation, settings
 from spinkv.kernels import dense
 from spinkv.kv.geometry import Geometry
-from spinkv.kv.rope import Rope
 from spinkv.kv.statistics import KeyStatistics
 
 
@@ -37,7 +35,7 @@ def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
 
     tokenizer, shape = cached_tokenizer_from_config(config.model_config), config.model_config
     ids = torch.tensor(texts.probe_tokens(tokenizer, shape.get_vocab_size(), shape.max_model_len), device=device)
-    turns, found = list(dict.fromkeys(_frequencies(modules))), {}
+    found: dict[Any, KeyStatistics] = {}
     earlier: dict[Any, list[Tensor]] = {}
 
     def observe(layer: Any, args: tuple[Tensor, ...], options: dict[str, Any], output: Tensor) -> Tensor:
@@ -54,32 +52,20 @@ def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
         if len(k) < len(ids):
             earlier[layer] = [q, k, v]
         elif layer in wanted:
-            ropes = [Rope(k.shape[2], *turn) for turn in turns if 2 * len(turn[0]) <= k.shape[2]]
-            found[layer] = KeyStatistics.measure(q, k, ropes)
+            found[layer] = KeyStatistics.measure(q, k, ropes.candidates(model, k.shape[2]))
         return output
 
     hooks = [x.register_forward_hook(observe, with_kwargs=True) for x in modules if isinstance(x, Attention)]
     try:
         # vLLM's own buffers hold only so many tokens.
         for positions in torch.arange(len(ids), device=device).split(config.scheduler_config.max_num_batched_tokens):
-            if manager := getattr(owners[-1][0], "lora_manager", None):
-                manager.set_adapter_mapping(LoRAMapping((0,) * len(positions), (0,), is_prefill=True))
+            if config.lora_config is not None:
+                owners[-1][0].lora_manager.set_adapter_mapping(
+                    LoRAMapping((0,) * len(positions), (0,), is_prefill=True)
+                )
             with set_forward_context(None, config, num_tokens=len(positions), skip_compiled=True):
                 model(input_ids=ids[positions], positions=positions, intermediate_tensors=None)
     finally:
         for hook in hooks:
             hook.remove()
     return {layer: x for layer, x in found.items() if (x.mean + x.balance).isfinite().all()}
-
-
-def _frequencies(modules: list[Any]) -> Iterator[tuple[tuple[float, ...], bool]]:
-    """Each RoPE's frequencies and pairing, read back from its table of cosines and sines."""
-    for module in modules:
-        table = getattr(module, "cos_sin_cache", None)
-        if isinstance(table, Tensor) and table.ndim == 2:
-            estimate = torch.zeros(table.shape[1] // 2, dtype=torch.float64, device=table.device)
-            # The table is in 16 bits, so each farther position refines what the one before it gave.
-            for position in (4**i for i in range(16) if 4**i < len(table)):
-                cos, sin = table[position].double().chunk(2)
-                estimate += ((sin.atan2(cos) - position * estimate + math.pi) % math.tau - math.pi) / position
-            yield tuple(estimate.tolist()), not getattr(module, "is_neox_style", True)

@@ -31,12 +31,16 @@ def prepare(config: Any) -> None:
         if partial_hash_hits_enabled(groups, config.cache_config.hash_block_size or config.cache_config.block_size):
             remedy = "leave out --prefix-match-unit and --kv-cache-dtype-skip-layers, or add --no-enable-prefix-caching"
             raise settings.refuse(config, "prefix hits that end inside a block", remedy)
-        logger.info_once(_summary(config, layers, groups, builder.get_kv_cache_config_from_groups(config, groups, num_blocks=1)))
+        logger.info_once(
+            _summary(config, layers, groups, builder.get_kv_cache_config_from_groups(config, groups, num_blocks=1))
+        )
 
 
 def _set_statistics(config: Any, layers: list[Any]) -> None:
     found = probe.measure(config, layers) if settings.read(config).probe else {}
-    starts = STRIP * torch.arange(budget.strip_count(config.model_config.max_model_len), device=layers[0].impl.scratch.device)
+    starts = STRIP * torch.arange(
+        budget.strip_count(config.model_config.max_model_len), device=layers[0].impl.scratch.device
+    )
     strips: dict[Rope, torch.Tensor] = {}
     for layer in layers:
         cache = layer.impl.cache
