@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
@@ -22,6 +24,7 @@ def saved(folder, family="llama", **options):
     model = tiny(family, **SHAPE | options)
     last_norm = [x for name, x in model.model.named_children() if name.endswith("norm")][-1]
     last_norm.weight.data -= 1 - 2**-8
+    model.get_input_embeddings().weight.data += 0.06 * torch.randn(model.config.hidden_size)  # gives the keys a mean
     model.save_pretrained(folder / "model")
     return model, folder / "model"
 
@@ -69,26 +72,23 @@ def test_a_full_pool_with_chunks_hits_and_preemption(engine, device, tmp_path):
     assert sum(row["recent"] == max(0, row["past"] - 64) for row in rows) > len(rows) / 2
 
 
-@pytest.mark.parametrize(
-    ("family", "shape", "options"),
-    [
-        pytest.param("llama", {"num_hidden_layers": 3}, {"kv_cache_dtype_skip_layers": ["0"]}, id="16-bit layer"),
-        pytest.param(
-            "gemma2", {"sliding_window": 100, "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 64, "attention": "eager"},
-            {"dtype": "bfloat16"}, id="sliding window and soft cap",
-        ),
-        pytest.param(
-            "lfm2", {"layer_types": ["conv", "full_attention"], "hidden_size": 256, "block_auto_adjust_ff_dim": False, "conv_dim": 256, "block_dim": 256},
-            {"enable_prefix_caching": False}, id="hybrid",
-        ),
-    ],
-)  # fmt: skip
-def test_other_kinds_of_layer(engine, device, tmp_path, family, shape, options):
+GEMMA = {"sliding_window": 100, "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 64, "attention": "eager"}
+LFM = {"layer_types": ["conv", "full_attention"], "hidden_size": 256, "conv_dim": 256, "block_dim": 256}
+KINDS = {
+    "16-bit layer": ("llama", {"num_hidden_layers": 3}, {"kv_cache_dtype_skip_layers": ["0"]}),
+    "sliding window and soft cap": ("gemma2", GEMMA, {"dtype": "bfloat16"}),
+    "hybrid": ("lfm2", LFM | {"block_auto_adjust_ff_dim": False}, {"enable_prefix_caching": False}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_kinds_of_layer(engine, device, tmp_path, kind):
+    family, shape, options = KINDS[kind]
     (model, path), rounds = saved(tmp_path, family, **shape), workload(SEEDED | {"max_tokens": 20})
     window = {"additional_config": {"spinkv": {"window": 8}}}
     result = run(engine, path, "spin_k8v8", rounds, max_num_batched_tokens=128, **window, **options)
     assert losses(model, rounds, result).max() < CLOSE["cuda" if "dtype" in options else device]
-    assert "the true gain is" in result["log"]
+    assert "the true gain is" in result["log"] and result["turning"] == [32]
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -159,7 +159,7 @@ def test_the_tuned_kernel_agrees(engine, tmp_path, graphs, dtype, other):
     apart = torch.tensor([distance(logits(a), logits(b)) for a, b in pairs])
     loss, twin_loss = losses(model, rounds, tuned), losses(model, rounds, twin)
     print(f"{dtype}: {apart.mean():.4f} from {other}; losses {loss.mean():.4f} and {twin_loss.mean():.4f}")
-    assert len(pairs) >= 7
+    assert len(pairs) >= 7 and tuned["turning"] == [64]
     if other == "auto":
         assert apart.max() < CLOSE["cuda"]
     else:  # rounding in one layer changes some codes in the next, so the two cannot agree to the last digits
@@ -176,3 +176,15 @@ def test_the_pool_is_smaller_per_token_and_other_dtypes_are_untouched(engine, tm
         r"spinkv k3v3: 400 bytes per token, against 2,048 in 16 bits.* true gain is (\S+)x", packed["log"]
     )
     assert len(lines) == 1 and 2 < float(lines[0]) < 5.12
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_bench_serve_counts_the_side_buffers(environment, tmp_path):
+    _, path = saved(tmp_path, head_dim=128)
+    options = ["--engine", "k3v3", "--eager", "--kv-gib", "0.0625", "--sequences", "2", "--context", "64", "--batch", "1", "--json"]
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "spinkv", "bench", "serve", path, *options], env=environment
+    )
+    result = json.loads(printed)["engines"]["k3v3"]
+    assert result["side_bytes"] > (2 * 64 + 256) * 2048 and result["batch"] == {"1x64": 1}
+    assert result["pool_tokens"] * 400 + result["side_bytes"] == pytest.approx(64 << 20, rel=0.001)

@@ -70,15 +70,15 @@ class World:
 def test_no_sequence_ever_reads_anothers_exact_tokens(seed):
     rng, world = random.Random(seed), World(8)
     running, cached, exact = [], [], 0
+
+    def take_page():
+        busy = {page for request in running for page in request.pages}
+        page = rng.choice([page for page in range(1, PAGES) if page not in busy])
+        cached[:] = [prefix for prefix in cached if page not in prefix.pages]
+        return page
+
     for _ in range(400):
         batch = []
-
-        def take_page():
-            busy = {page for request in running for page in request.pages}
-            page = rng.choice([page for page in range(1, PAGES) if page not in busy])
-            cached[:] = [prefix for prefix in cached if page not in prefix.pages]
-            return page
-
         running = [request for request in running if len(request.tokens) < 330 and rng.random() > 0.06]
         for request in [*running, None, None]:
             if request is None and len(running) < SEQUENCES:

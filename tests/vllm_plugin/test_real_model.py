@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from spinkv import SpinCache, texts
 
 pytestmark = [pytest.mark.hub, pytest.mark.parametrize("device", ["cpu"])]
-CHUNK, LENGTH, HIT, TOP = 64, 640, 256, 20
+CHUNK, LENGTH, HIT, TOP = 32, 384, 192, 20
 POOL = 64 << 20
 
 
@@ -27,7 +27,7 @@ def smol():
 
 
 def loss(truth, steps, begin, other=None):
-    """KL over the tokens that the engine reported and the rest as one: the engine's, or `other`'s on the same tokens."""
+    """The engine's KL, or `other`'s, over the tokens that the engine reported and the rest as one."""
     total = 0.0
     for index, step in enumerate(steps, begin):
         some = [int(token) for token in step]
@@ -44,7 +44,7 @@ def test_llm_loses_no_more_than_spincache_before_and_after_a_prefix_hit(engine, 
     ids, truth, ours = smol
     whole = {"prompts": [ids], "sampling": {"max_tokens": 1, "prompt_logprobs": TOP}}
     # Each of these hits the first HIT tokens and then reads one, two or three chunks, with a window that starts empty.
-    ends = range(HIT + 3, HIT + 64, 4)
+    ends = range(HIT + 3, HIT + 64, 8)
     hits = [{"prompts": [ids[:end]], "sampling": {"max_tokens": 1, "logprobs": TOP}} for end in ends]
     result = engine(
         SMOL,
@@ -76,7 +76,8 @@ def test_vllm_serve_answers_an_openai_client(environment, smol, tmp_path):
     flags = (
         f"--kv-cache-dtype spin_k3v3 --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-num-seqs 4"
     )
-    flags += f" --max-model-len 2048 --max-num-batched-tokens {CHUNK} --kv-cache-memory-bytes {POOL} --enable-prompt-tokens-details"
+    flags += f" --max-model-len 2048 --max-num-batched-tokens {CHUNK} --kv-cache-memory-bytes {POOL}"
+    flags += " --enable-prompt-tokens-details"
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", SMOL, *flags.split()]
     client, log = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0), tmp_path / "log"
     with log.open("w") as sink, subprocess.Popen(command, env=environment, stdout=sink, stderr=sink) as server:

@@ -87,9 +87,9 @@ def merge(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return reports[0] | {"engines": engines}
 
 
-def fingerprint(*facts: object) -> str:
+def fingerprint(identity: str) -> str:
     """Tells machines apart without naming them."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
 def _in_own_process(job: dict[str, Any], folder: Path, progress: Any) -> dict[str, Any]:

@@ -63,8 +63,8 @@ class SpinImpl(AttentionImpl):
             self.cache.geometry = dataclasses.replace(self.cache.geometry, sinks=self.sinks.detach().float())
 
     def forward(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: SpinMetadata | None,
-        output: Tensor, output_scale: Tensor | None = None, output_block_scale: Tensor | None = None,
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor,
+        attn_metadata: SpinMetadata | None, output: Tensor, **unused: Any,
     ) -> Tensor:  # fmt: skip
         output.zero_()  # the kernels skip padding
         if attn_metadata is None:  # memory profiling, and the start-up pass

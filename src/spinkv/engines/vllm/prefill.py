@@ -1,6 +1,7 @@
 """Attention for prefill rows: their history is expanded into the scratch space, a few KV heads at a time."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ class Pass:
 
 def plan(step: Step, starts: list[int], bounds: list[int], geometry: Geometry, room: int) -> Iterator[Pass]:
     """`starts` and `bounds` are the rows' places and greatest lengths, and `room` is in tokens of one KV head."""
-    sizes = [b - a for a, b in zip(starts, starts[1:], strict=False)]
+    sizes = [b - a for a, b in itertools.pairwise(starts)]
     seen = [bound - geometry.oldest(bound - size) for bound, size in zip(bounds, sizes, strict=True)]
     begin = 0
     while begin < len(seen):

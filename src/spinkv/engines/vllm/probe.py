@@ -1,5 +1,7 @@
 """Gathers the key statistics in one forward pass of the loaded model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,55 +19,84 @@ from spinkv.kv.geometry import Geometry
 from spinkv.kv.statistics import KeyStatistics
 
 
+class _Observer:
+    """Stands in for a layer's implementation, with plain attention over the tokens that it has been shown."""
+
+    def __init__(self, layer: Any, model: Any, tokens: int, wanted: bool) -> None:
+        self.impl, self._model, self._tokens, self._wanted = layer.impl, model, tokens, wanted
+        sizes = layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v
+        self._geometry = (
+            self.impl.cache.geometry if wanted else Geometry(*sizes, self.impl.scale, None, layer.sliding_window)
+        )
+        self._seen: list[Tensor] = []
+        self.statistics: KeyStatistics | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.impl, name)
+
+    def forward(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, output: Tensor, **__: Any
+    ) -> Tensor:
+        new = [query, key, value]
+        q, k, v = (torch.cat(pair) for pair in zip(self._seen or [x[:0] for x in new], new, strict=True))
+        dense.attend(self._geometry, query, k, v, output)
+        self._seen = [q, k, v] if len(k) < self._tokens else []
+        if self._wanted and not self._seen:
+            self.statistics = KeyStatistics.measure(q, k, ropes.candidates(self._model, k.shape[2]))
+        return output
+
+
 @torch.inference_mode()
 def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
     """For those of `layers` that the target model runs. A draft model's go without.
 
-    With no metadata, vLLM's layers skip attention and touch no cache. Hooks put plain attention in its place.
+    With no metadata, vLLM's recurrent layers touch no state, and nothing is written to any cache.
     """
     wanted = {layer for layer in layers if not layer.is_draft_layer}
-    owners = [(model, list(model.modules())) for model in activation.models]
-    owners = sorted((owner for owner in owners if wanted <= set(owner[1])), key=lambda owner: len(owner[1]))
     if not wanted:
         return {}
+    remedy = 'use --additional-config \'{"spinkv": {"probe": false}}\''
+    owners = sorted((x for x in activation.models if wanted <= set(x.modules())), key=lambda x: len(list(x.modules())))
     if not owners:
-        remedy = 'use --additional-config \'{"spinkv": {"probe": false}}\''
         raise settings.refuse(config, "gathering key statistics on a model that does not generate text", remedy)
-    (model, modules), device = owners[0], layers[0].impl.scratch.device  # the innermost takes plain tokens
+    model, device = owners[0], layers[0].impl.scratch.device  # the innermost takes plain tokens
 
     tokenizer, shape = cached_tokenizer_from_config(config.model_config), config.model_config
     ids = torch.tensor(texts.probe_tokens(tokenizer, shape.get_vocab_size(), shape.max_model_len), device=device)
-    found: dict[Any, KeyStatistics] = {}
-    earlier: dict[Any, list[Tensor]] = {}
-
-    def observe(layer: Any, args: tuple[Tensor, ...], options: dict[str, Any], output: Tensor) -> Tensor:
-        given = dict(zip(("query", "key", "value"), args, strict=False)) | options
-        heads = {"query": layer.num_heads, "key": layer.num_kv_heads, "value": layer.num_kv_heads}
-        new = [given[name].view(len(output), count, -1) for name, count in heads.items()]
-        q, k, v = (torch.cat(pair) for pair in zip(earlier.pop(layer, [x[:0] for x in new]), new, strict=True))
-        if layer in wanted:
-            geometry = layer.impl.cache.geometry
-        else:
-            sizes = layer.num_heads, layer.num_kv_heads, k.shape[2], v.shape[2]
-            geometry = Geometry(*sizes, layer.impl.scale, sliding=layer.sliding_window)
-        dense.attend(geometry, new[0], k, v, output.view(len(output), layer.num_heads, -1))
-        if len(k) < len(ids):
-            earlier[layer] = [q, k, v]
-        elif layer in wanted:
-            found[layer] = KeyStatistics.measure(q, k, ropes.candidates(model, k.shape[2]))
-        return output
-
-    hooks = [x.register_forward_hook(observe, with_kwargs=True) for x in modules if isinstance(x, Attention)]
+    observers = {x: _Observer(x, model, len(ids), x in wanted) for x in model.modules() if isinstance(x, Attention)}
     try:
+        for layer, observer in observers.items():
+            layer.impl = observer
         # vLLM's own buffers hold only so many tokens.
         for positions in torch.arange(len(ids), device=device).split(config.scheduler_config.max_num_batched_tokens):
             if config.lora_config is not None:
-                owners[-1][0].lora_manager.set_adapter_mapping(
-                    LoRAMapping((0,) * len(positions), (0,), is_prefill=True)
-                )
-            with set_forward_context(None, config, num_tokens=len(positions), skip_compiled=True):
+                owners[-1].lora_manager.set_adapter_mapping(LoRAMapping((0,) * len(positions), (0,), is_prefill=True))
+            context = set_forward_context(None, config, num_tokens=len(positions), skip_compiled=True)
+            with context, _unwritten_as_nan(shape.is_hybrid):
                 model(input_ids=ids[positions], positions=positions, intermediate_tensors=None)
     finally:
-        for hook in hooks:
-            hook.remove()
-    return {layer: x for layer, x in found.items() if (x.mean + x.balance).isfinite().all()}
+        for layer, observer in observers.items():
+            layer.impl = observer.impl
+
+    found = {}
+    for layer in wanted:
+        statistics = observers[layer].statistics
+        if statistics is None:
+            raise settings.refuse(config, f"this model: its start-up pass gave no keys for {layer.layer_name}", remedy)
+        if (statistics.mean + statistics.balance).isfinite().all():
+            found[layer] = statistics
+    return found
+
+
+@contextlib.contextmanager
+def _unwritten_as_nan(needed: bool) -> Iterator[None]:
+    """Some recurrent layers leave their output unwritten here. The keys after them must give no statistics."""
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    if needed:
+        torch.use_deterministic_algorithms(True, warn_only=True)  # under which `torch.empty` fills with NaN
+    try:
+        yield
+    finally:
+        if needed:
+            torch.use_deterministic_algorithms(before, warn_only=warn_only)

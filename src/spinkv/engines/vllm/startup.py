@@ -38,6 +38,8 @@ def prepare(config: Any) -> None:
 
 def _set_statistics(config: Any, layers: list[Any]) -> None:
     found = probe.measure(config, layers) if settings.read(config).probe else {}
+    if settings.read(config).probe and (bare := [x for x in layers if x not in found and not x.is_draft_layer]):
+        logger.warning("spinkv found no key statistics for %d layers, which will lose more", len(bare))
     starts = STRIP * torch.arange(
         budget.strip_count(config.model_config.max_model_len), device=layers[0].impl.scratch.device
     )

@@ -8,6 +8,20 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 _missing = torch.library.Library("_C", "FRAGMENT")
 _missing.define("init_cpu_memory_env(int[] nodes) -> ()")
 _missing.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+_missing.define(
+    "causal_conv1d_update_cpu_vec(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, str? activation, "
+    "Tensor? rows, Tensor? starts, int pad) -> Tensor"
+)
+
+
+def _convolve_one_token(x, state, weight, bias, activation, rows, starts, pad):
+    assert activation is None and starts is None
+    window = torch.cat([state[rows], x[..., None].to(state.dtype)], -1)
+    state[rows] = window[..., 1:]
+    return ((window * weight).sum(-1) + (0 if bias is None else bias)).to(x.dtype)
+
+
+_missing.impl("causal_conv1d_update_cpu_vec", _convolve_one_token, "CompositeExplicitAutograd")
 torch.cpu._is_amx_tile_supported = lambda: False  # or linear layers are packed by a compiled operation
 
 
