@@ -66,3 +66,8 @@ def test_balance_evens_out_keys_and_queries():
     keys[..., 16:] *= 4
     balance = KeyStatistics.measure(queries, keys).balance[0]
     assert (balance[:16].mean() / balance[16:].mean()).item() == pytest.approx(4, rel=0.05)
+
+
+def test_with_positions_in_doubt_only_slow_pairs_stay_centred():
+    known = KeyStatistics(Rope(32, FREQUENCIES), torch.ones(1, 32), torch.ones(1, 32))
+    assert known.adrift(500).mean[0].tolist() == [0] * 6 + [1] * 2 + [0] * 6 + [1] * 18

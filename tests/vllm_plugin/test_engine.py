@@ -181,7 +181,7 @@ def test_the_pool_is_smaller_per_token_and_other_dtypes_are_untouched(engine, tm
 @pytest.mark.parametrize("device", ["cpu"])
 def test_bench_serve_counts_the_side_buffers(environment, tmp_path):
     _, path = saved(tmp_path, head_dim=128)
-    options = ["--engine", "k3v3", "--eager", "--kv-gib", "0.0625", "--sequences", "2", "--context", "64", "--batch", "1", "--json"]
+    options = ["--engine=k3v3", "--eager", "--kv-gib=0.0625", "--sequences=2", "--context=64", "--batch=1", "--json"]
     printed = subprocess.check_output(
         [sys.executable, "-m", "spinkv", "bench", "serve", path, *options], env=environment
     )

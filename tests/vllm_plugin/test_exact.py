@@ -25,7 +25,7 @@ class World:
     def __init__(self, openings):
         self.first = torch.zeros(SEQUENCES + 3, 1, 8)
         self.tracker, self.ring = Tracker(SEQUENCES, WINDOW, [self.first], PAGES), {}
-        self.openings, self.made = torch.eye(8)[:openings], 100
+        self.openings, self.made = torch.cat([torch.full((openings, 4), 400.0), torch.randn(openings, 4)], 1), 100
 
     def step(self, batch):
         """`batch` pairs requests, which have their pages, with sizes. Checks all that the kernels would read."""

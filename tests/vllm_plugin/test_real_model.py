@@ -65,7 +65,7 @@ def test_llm_loses_no_more_than_spincache_before_and_after_a_prefix_hit(engine, 
     after = [(some["outputs"][0]["logprobs"], end - 1) for some, end in zip(later, ends, strict=True)]
     got, bare = (sum(loss(truth, *one, other) for one in after) for other in (None, ours[0]))
     print(f"after a hit: {got / len(after):.4f}, and with no window {bare / len(after):.4f}")
-    assert got < 1.25 * bare
+    assert got <= bare
 
 
 def test_vllm_serve_answers_an_openai_client(environment, smol, tmp_path):

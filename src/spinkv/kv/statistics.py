@@ -1,7 +1,7 @@
 """The few numbers a head that make its keys cheap to quantize."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -45,6 +45,12 @@ class KeyStatistics:
         query_energy = _energy(queries.unflatten(1, (keys.shape[1], -1)).transpose(1, 2).flatten(0, 1), rope)
         balance = (query_energy / _energy(rest, rope)) ** 0.25
         return cls(rope, mean.contiguous(), balance.float().contiguous())
+
+    def adrift(self, positions: int) -> "KeyStatistics":
+        """For keys whose positions may be off by this many: only the pairs that hardly turn that far stay centred."""
+        fast = [pair for pair, frequency in enumerate(self.rope.frequencies) if abs(frequency) * positions > 1]
+        channels = self.rope.pairs()[:, fast].flatten().to(self.mean.device)
+        return replace(self, mean=self.mean.index_fill(1, channels, 0))
 
 
 def _energy(x: Tensor, rope: Rope) -> Tensor:

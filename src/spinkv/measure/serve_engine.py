@@ -52,7 +52,7 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
 
     device = setting.pick_device(None)
     card = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else platform.node()
-    machine = setting.machine(device) | {"id": serve.fingerprint(str(card))}
+    machine: dict[str, Any] = setting.machine(device) | {"id": serve.fingerprint(str(card))}
     machine["versions"]["vllm"] = vllm.__version__
     return result | {"machine": machine}
 

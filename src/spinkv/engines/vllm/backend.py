@@ -56,7 +56,7 @@ class SpinImpl(AttentionImpl):
         self.scratch: Tensor = before.scratch if before else torch.empty(0)
         size = budget.scratch_bytes(geometry, config.model_config.max_model_len, dtype.itemsize) // dtype.itemsize
         if len(self.scratch) < size:
-            self.scratch.set_(torch.zeros(size))
+            self.scratch.resize_(size).zero_()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if self.sinks is not None:  # a weight, so it was empty when the layer was made

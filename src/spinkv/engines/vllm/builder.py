@@ -42,6 +42,10 @@ class SpinBuilder(AttentionMetadataBuilder):
         )
         self._rows = torch.zeros(most, len(Row._fields), dtype=torch.int32, device=device)  # graphs keep its address
         self._tracker: Tracker | None = None
+        # EAGLE and MTP heads take the target's metadata for their first pass, and then a builder of their own. Only
+        # one of the two can keep track of their exact tokens.
+        drafting = all(layer.is_draft_layer for layer in self._layers)
+        self._exact = not drafting or vllm_config.speculative_config.method == "draft_model"
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
@@ -61,12 +65,13 @@ class SpinBuilder(AttentionMetadataBuilder):
         known = m.seq_lens_cpu_upper_bound
         bounds = (m.seq_lens if known is None else known)[:count].tolist()
         bounds += [0] * (count - len(bounds))
-        may_begin = any(0 < size >= bound for size, bound in zip(sizes, bounds, strict=True))
+        may_begin = self._exact and any(0 < size >= bound for size, bound in zip(sizes, bounds, strict=True))
 
         if self._tracker is None:  # the pool is there by now
             caches = [layer.impl.cache for layer in self._layers]
             pages = len(self._layers[0].kv_cache)
-            self._tracker = Tracker(len(caches[0].ring), caches[0].window, [cache.first for cache in caches], pages)
+            window = caches[0].window if self._exact else 0
+            self._tracker = Tracker(len(caches[0].ring), window, [cache.first for cache in caches], pages)
         rows, table = self._rows[:count], m.block_table_tensor[:count]
         rows.copy_(
             self._tracker.rows(m.query_start_loc[: count + 1], m.seq_lens[:count], table, m.slot_mapping, may_begin)

@@ -112,8 +112,9 @@ class Tracker:
         older.index_fill_(0, rows % (leases.count + 1), False)
         same = older[:-1] & (rows >= 0)[:, None]
         for tokens in self._ends:  # the first layer tells the token, and the last one tells an adapter
-            x = tokens.flatten(1).float()
-            same &= torch.cdist(x[rows], x) < SAME * x[rows].norm(dim=1, keepdim=True)
+            for half in tokens.chunk(2, -1):  # apart, or a large key bias would hide different values
+                x = half.flatten(1).float()
+                same &= torch.cdist(x[rows], x) < SAME * x[rows].norm(dim=1, keepdim=True)
         found, twin = same.max(1)
         leases.held[torch.where(found, pages, -1)] = leases.tickets[twin]
         leases.touch(torch.where(found, twin, -1))

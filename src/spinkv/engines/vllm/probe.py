@@ -78,13 +78,17 @@ def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
         for layer, observer in observers.items():
             layer.impl = observer.impl
 
+    # After an image, multimodal RoPE's positions are no longer the tokens' indices.
+    adrift = (
+        shape.uses_mrope and shape.multimodal_config is not None and not shape.multimodal_config.language_model_only
+    )
     found = {}
     for layer in wanted:
         statistics = observers[layer].statistics
         if statistics is None:
             raise settings.refuse(config, f"this model: its start-up pass gave no keys for {layer.layer_name}", remedy)
         if (statistics.mean + statistics.balance).isfinite().all():
-            found[layer] = statistics
+            found[layer] = statistics.adrift(shape.max_model_len) if adrift else statistics
     return found
 
 
