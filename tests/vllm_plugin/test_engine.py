@@ -88,7 +88,9 @@ def test_other_kinds_of_layer(engine, device, tmp_path, kind):
     window = {"additional_config": {"spinkv": {"window": 8}}}
     result = run(engine, path, "spin_k8v8", rounds, max_num_batched_tokens=128, **window, **options)
     assert losses(model, rounds, result).max() < CLOSE["cuda" if "dtype" in options else device]
-    assert "the true gain is" in result["log"] and result["turning"] == [32]
+    assert "the true gain is" in result["log"]
+    # On a card, this family's recurrent layers write no output in the start-up pass.
+    assert result["turning"] == [32] or (kind == "hybrid" and "found no key statistics" in result["log"])
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

@@ -35,7 +35,8 @@ def attend(cache: LayerCache, step: Step, queries: Tensor, keys: Tensor, values:
     writing.remember(layer.ring, rows, k, v)
     result = out.float()
     attention.merge(rows, partial, lse, logits.sinks, torch.finfo(out.dtype).max, result.numpy())
-    out.copy_(result)
+    if result is not out:
+        out.copy_(result)
 
 
 def _arguments(cache: LayerCache, step: Step, keys: Tensor, values: Tensor) -> tuple[Any, ...]:

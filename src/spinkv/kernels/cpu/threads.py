@@ -31,8 +31,8 @@ class Parallel:
 
     def __call__(self, threads: int, *arguments: Any) -> None:
         with _LOCK:
-            wanted = torch.get_num_threads()
             if self._compiled is None:
+                wanted = torch.get_num_threads()
                 kind = numba.typeof(arguments)
                 self._loop = numba.njit((types.intp, types.intp, kind), parallel=True, cache=True)(_loop)
                 signature = types.void(types.intp, types.intp, types.CPointer(kind))
@@ -41,6 +41,8 @@ class Parallel:
                 if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP that the two share
                     torch.set_num_threads(wanted)
             before = numba.get_num_threads()
+            if threads == before:
+                return self._loop(self._compiled.address, threads, arguments)
             numba.set_num_threads(threads)
             try:
                 self._loop(self._compiled.address, threads, arguments)
