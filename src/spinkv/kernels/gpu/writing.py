@@ -83,7 +83,7 @@ def store_token(blocks, x, live, slot, Signs, SIDE: tl.constexpr):
             slab, lower = tl.arange(0, SIDE.span // 16)[None, :], slot % 2
             at, exists = word_at(slot, slab, SIDE), slab < SIDE.width // 16
             quarters = left * (1 - lower), right * (1 - lower), left * lower, right * lower
-            marks = ONES * (1 - lower), ONES * (1 - lower), ONES * lower, ONES * lower
+            marks = (1 - lower) * ONES, (1 - lower) * ONES, lower * ONES, lower * ONES
         else:  # one column of every cell in a slab
             upper, under = (part << 4 * (slot % 8)).reshape(HEADS, SIDE.span // 2, 2).split()
             row, late, mark = 2 * tl.arange(0, SIDE.span // 2)[None, :], slot // 8 % 2, 1 << 4 * (slot % 8)
