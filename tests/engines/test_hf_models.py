@@ -154,3 +154,15 @@ def test_real_models_lose_little(name, limits):
     losses = divergence(model, ids, caches | {"paper": SpinCache(model, "k3v3", probe=False)})
     assert all(0 < losses[scheme] < limit for scheme, limit in limits.items()), losses
     assert losses["paper"] > 1.2 * losses["k3v3"]
+
+
+@pytest.mark.hub
+def test_pipeline_with_sampling_and_a_streamer(capsys):
+    model, tokenizer = tiny(vocab_size=49152), AutoTokenizer.from_pretrained(SMOL)
+    pipeline, results = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu"), []
+    for cache in (SpinCache(model, probe=False), transformers.DynamicCache(config=model.config)):
+        torch.manual_seed(0)
+        streamer = transformers.TextStreamer(tokenizer)
+        text = pipeline("The goat", past_key_values=cache, streamer=streamer, do_sample=True, max_new_tokens=8)
+        results.append((text, capsys.readouterr().out, cache.get_seq_length()))
+    assert results[0] == results[1] and results[0][2] > 8

@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct in the real engine on a CPU, against SpinCache."""
 
+import importlib.util
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from spinkv import SpinCache, texts
 
+if not importlib.util.find_spec("vllm"):  # before the model is loaded
+    pytest.skip("needs vLLM; .ci/run installs it for a CPU", allow_module_level=True)
 pytestmark = [pytest.mark.hub, pytest.mark.parametrize("device", ["cpu"])]
 CHUNK, LENGTH, HIT, TOP = 32, 384, 192, 20
 POOL = 64 << 20
