@@ -46,7 +46,13 @@ def run(setup: Setup, engines: Sequence[str], cases: Sequence[tuple[int, int]], 
         for engine in engines:
             progress(f"Starting {engine}")
             job = asdict(setup) | {"model": setup.model or name, "dtype": ENGINES[engine], "cases": list(cases)}
-            result = _in_own_process(job, folder, progress)
+            try:
+                result = _in_own_process(job, folder, progress)
+            except ValueError as error:  # such as fp8 on a card without it; the other engines' figures still stand
+                if engine == engines[-1] and not reports:
+                    raise
+                progress(f"Leaving out {engine}: {error}")
+                continue
             machine = result.pop("machine")
             reports.append({"format": FORMAT, "machine": machine, "setup": asdict(setup), "engines": {engine: result}})
     return merge(reports)
