@@ -39,7 +39,7 @@ def run(setup: Setup, engines: Sequence[str], cases: Sequence[tuple[int, int]], 
         raise ValueError(f"unknown engine {unknown[0]!r}; the choices are {', '.join(ENGINES)}")
     if not importlib.util.find_spec("vllm"):
         raise ValueError("this benchmark needs vLLM; run: pip install 'vllm==0.35.*'")
-    reports = []
+    reports: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(LLAMA_3_8B))
