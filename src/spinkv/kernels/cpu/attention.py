@@ -12,7 +12,7 @@ from numba import float32, int32, njit, uint16, uint32
 from spinkv.kernels.cpu.arrays import Array, Layer, Logits, Side, accumulate, dot, inner, read_strip, rotate, widen
 from spinkv.kernels.cpu.threads import Parallel
 from spinkv.kernels.cpu.tiles import FULL_SCALE, ROUNDER, digits, multiply, unpack
-from spinkv.kernels.cpu.vectors import convert, greatest, load, maximum, splat, store, total, view
+from spinkv.kernels.cpu.vectors import convert, greatest, load, maximum, prefetch, splat, store, total, view
 from spinkv.kv.cache import FIRST, PAST, RECENT, RING, SIZE, START
 from spinkv.kv.layout import PAGE, STRIP
 
@@ -92,6 +92,9 @@ def attend(thread: int, threads: int, box: Any) -> None:
             _prepare(layer, key, logits, work, head, lane)
         for page in range(begin // PAGE + pages * share // shares, begin // PAGE + pages * (share + 1) // shares):
             block = table[seq, page] * layer.page_stride + head * layer.head_stride
+            ahead = table[seq, min(page + 1, (row[RECENT] - 1) // PAGE)] * layer.page_stride + head * layer.head_stride
+            for at in range(ahead, ahead + value.scales + 2 * PAGE, 64):  # no processor guesses where the next page is
+                prefetch(layer.pages, at)
             _take_page(layer, key, value, logits, work, row, seq, head * group, group, page, block, begin)
         for lane in range(lanes):
             for i in range(value.dim):
@@ -102,11 +105,11 @@ def attend(thread: int, threads: int, box: Any) -> None:
         # The shares take turns at the exact tokens.
         _take_exact(layer, key, value, logits, work, row, keys, values, head, group, oldest, share, shares)
         for lane in range(lanes):
-            at = row[START] + lane // group, head * group + lane % group, share
+            place = row[START] + lane // group, head * group + lane % group, share
             mass = max(work.state[lane, MASS], float32(1e-30))
-            lse[at] = work.state[lane, TOP] + np.log2(mass)
+            lse[place] = work.state[lane, TOP] + np.log2(mass)
             for i in range(value.dim):
-                partial[at][i] = work.sums[lane, i] / mass
+                partial[place][i] = work.sums[lane, i] / mass
 
 
 @inner

@@ -7,6 +7,7 @@ order that costs no shuffles to unpack: `digits` and `multiply` make up for it.
 
 from typing import Any
 
+import numpy as np
 from numba import float32, int16, int32, uint8, uint16
 
 from spinkv.kernels.cpu.arrays import Array, inner
@@ -60,9 +61,9 @@ def digits(x: Array, count: int, factor: float, out: Array) -> None:
 @inner
 def multiply(tile: Array, run: int, columns: int, vector: Array) -> Any:
     """One run of 64 rows times the vector, as 64 floats."""
-    sums = splat(int32(0), 64)
+    sums, pairs = splat(int32(0), 64), vector.view(int32)
     for column in range(0, columns, 2):
-        pair = view(splat(vector.view(int32)[column >> 1], 64), int16)
+        pair = view(splat(pairs[np.uint64(column >> 1)], 64), int16)
         sums = sums + pair_dot(load(tile, (run * columns + column) * 64, 128, int16), pair)
     return convert(_order_rows(sums, sums), float32)
 

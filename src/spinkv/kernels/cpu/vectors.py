@@ -65,6 +65,19 @@ def store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), build
 
 
+@intrinsic
+def prefetch(typing: Any, data: Any, at: Any) -> Any:
+    """Starts to bring the cache line of byte `at` in."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(data)(context, builder, args[0]).data, [args[1]])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # for reading, to keep, as data
+
+    return types.none(data, types.intp), build
+
+
 @intrinsic(prefer_literal=True)
 def splat(typing: Any, value: Any, size: Any) -> Any:
     vector = Vector(value, size.literal_value)
