@@ -1,11 +1,13 @@
 """What every blob has: a header that says what it holds, and checksums of the header and of the body."""
 
 import enum
+import io
 import math
 import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xxhash
 
 from spinkv.codecs import workers
@@ -72,12 +74,16 @@ class Header:
 
 
 def seal(header: Header, body: Buffer) -> bytes:
+    """The body is copied with the GIL released. A `join` would hold it, and so stall an engine's own thread."""
     h, body = header, flat(body)
+    blob = io.BytesIO(bytes(HEADER_BYTES + len(body)))  # lends its bytes for writing, and hands them over with no copy
+    checksum = _checksum(body, np.frombuffer(blob.getbuffer(), np.uint8)[HEADER_BYTES:])
     fields = _FIELDS.pack(
         MAGIC, VERSION, h.method, _ELEMENTS.index(h.element), h.codec.encode(), *h.sizes, *h.bits, h.turning,
-        h.interleaved, h.sink, h.centred, h.outer, bytes.fromhex(h.basis or ""), len(body), _checksum(body),
+        h.interleaved, h.sink, h.centred, h.outer, bytes.fromhex(h.basis or ""), len(body), checksum,
     )  # fmt: skip
-    return b"".join([fields, _SUM.pack(xxhash.xxh3_64_intdigest(fields)), body])
+    blob.write(fields + _SUM.pack(xxhash.xxh3_64_intdigest(fields)))
+    return blob.getvalue()
 
 
 def describe(blob: Buffer) -> Header:
