@@ -61,6 +61,7 @@ def attend(cache: LayerCache, step: Step, queries: Tensor, keys: Tensor, values:
     # Partial results that the merge takes at a time. One long sequence among short ones has many.
     crowded = (geometry.heads + bunches) * batch * step.most > 12 * processors
     run = min(256, max(16 if crowded else 32, _power(workers // batch + 1)))
+    workers = max(1, min(workers, batch * step.table.shape[1]))  # each needs scratch, and at least a page to read
 
     # float16 cannot hold every rotated value.
     partial_dtype = torch.bfloat16 if queries.dtype == torch.bfloat16 and not s.interpreted else torch.float32
