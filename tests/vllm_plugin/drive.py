@@ -7,11 +7,28 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 class Engine:
     def run(self, options, job):
+        replaced = _watch_the_probe()
         self.llm = LLM(**options, disable_log_stats=False)
-        return _serve(self.llm, job)
+        return _serve(self.llm, job) | {"replaced": replaced}
 
     def stop(self):
         self.llm.llm_engine.engine_core.shutdown()
+
+
+def _watch_the_probe():
+    """Will hold the names of the buffers that the start-up pass replaced."""
+    from spinkv.engines.vllm import activation, probe
+
+    replaced = []
+
+    def measure(*args, original=probe.measure):
+        before = [(model, name, x) for model in activation.models for name, x in model.named_buffers()]
+        found = original(*args)
+        replaced.extend(name for model, name, x in before if model.get_buffer(name) is not x)
+        return found
+
+    probe.measure = measure
+    return replaced
 
 
 def _serve(llm, job):

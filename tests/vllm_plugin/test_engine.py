@@ -97,6 +97,7 @@ def test_other_kinds_of_layer(engine, device, tmp_path, kind):
     result = run(engine, path, dtype, rounds, max_num_batched_tokens=128, additional_config={"spinkv": own}, **options)
     assert losses(model, rounds, result).max() < CLOSE["cuda" if "dtype" in options else device]
     assert "the true gain is" in result["log"]
+    assert not result["replaced"]  # a compiled graph would read the new buffers as if they were the old
     # On a card, this family's recurrent layers write no output in the start-up pass.
     assert result["turning"] == [0 if kind == "ALiBi" else 32] or (
         kind == "hybrid" and "found no key statistics" in result["log"]

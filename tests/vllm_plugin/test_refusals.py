@@ -11,6 +11,8 @@ from spinkv.engines.vllm import register
 
 SCRIPT = """
 import sys, torch
+from pathlib import Path
+from spinkv.engines.vllm import offload
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -24,6 +26,12 @@ def build(dtype="spin_k3v3", **options):
     except ValueError as error:
         print("said:", " ".join(str(error).split()))
 
+def compiled(dtype, **options):
+    layers = torch.nn.ModuleList([torch.nn.ReLU(), torch.nn.Tanh()])
+    arguments = EngineArgs(sys.argv[1], skip_tokenizer_init=True, enforce_eager=True, kv_cache_dtype=dtype, **options)
+    with set_current_vllm_config(arguments.create_engine_config()):
+        print("said:", torch.compile(lambda x: layers[:1][0](x), fullgraph=True, backend="eager")(torch.ones(1)))
+
 build("auto")
 build()
 build("auto")
@@ -35,6 +43,7 @@ build(additional_config={"spinkv": {"window": -1}})
 build(additional_config={"spinkv": {"scheme": "k4v4"}})
 build(additional_config={"spinkv": {"scheme": sys.argv[1] + "/bits.json"}})
 build(kv_transfer_config=KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both"))
+compiled("spin_k3v3", kv_transfer_config=KVTransferConfig(**offload.transfer_config(Path("spinkv.yaml"))))
 """
 
 
@@ -46,6 +55,7 @@ def test_what_is_not_supported_is_refused_with_the_cause(environment, tmp_path):
     said = [line for line in done.stdout.splitlines() if line.startswith("said: ")]
     expected = ["taken False", "taken True", "taken False", "spin_k3v3", "multiple of 64", "leave that flag out"]
     expected += ['"probe" and "window"', "window must be", "use spin_k4v4", "has layers 0 to 1", "OffloadingConnector"]
+    expected += ["tensor([1.])"]  # the checks stay out of a compiled forward pass that slices its layers
     assert len(said) == len(expected), done.stderr[-3000:]
     for line, cause in zip(said, expected, strict=True):
         assert cause in line

@@ -7,6 +7,7 @@ and a model attaches its embedding before it makes its first attention layer.
 import weakref
 from typing import Any
 
+from torch.compiler import is_compiling
 from torch.nn import Module
 from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -21,6 +22,8 @@ models: weakref.WeakSet[Any] = weakref.WeakSet()  # the language models built wi
 
 
 def on_submodule(parent: Module, name: str, child: Module | None) -> None:
+    if is_compiling():  # a forward pass that slices its list of layers attaches them anew
+        return
     config = get_current_vllm_config_or_none()
     if settings.in_use(config):
         settings.check(config)

@@ -66,7 +66,7 @@ def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
     tokenizer, shape = cached_tokenizer_from_config(config.model_config), config.model_config
     ids = torch.tensor(texts.probe_tokens(tokenizer, shape.get_vocab_size(), shape.max_model_len), device=device)
     observers = {x: _Observer(x, model, len(ids), x in wanted) for x in model.modules() if isinstance(x, Attention)}
-    try:
+    with _restored(model):
         for layer, observer in observers.items():
             layer.impl = observer
         # vLLM's own buffers hold only so many tokens.
@@ -76,9 +76,6 @@ def measure(config: Any, layers: list[Any]) -> dict[Any, KeyStatistics]:
             context = set_forward_context(None, config, num_tokens=len(positions), skip_compiled=True)
             with context, _unwritten_as_nan(shape.is_hybrid):
                 _run_stage(model, ids[positions], positions)
-    finally:
-        for layer, observer in observers.items():
-            layer.impl = observer.impl
 
     # After an image, multimodal RoPE's positions are no longer the tokens' indices.
     adrift = (
@@ -101,6 +98,22 @@ def _run_stage(model: Any, ids: Tensor, positions: Tensor) -> None:
     after = model(input_ids=ids if stages.is_first_rank else None, positions=positions, intermediate_tensors=before)
     if not stages.is_last_rank:
         stages.send_tensor_dict(after.tensors)
+
+
+@contextlib.contextmanager
+def _restored(model: Any) -> Iterator[None]:
+    """Puts every module's attributes and buffers back.
+
+    vLLM has compiled the model by now, with no guards, and some modules change when they run uncompiled. gpt-oss's
+    RoPE swaps its float32 table for a bfloat16 one, which the compiled graph would go on reading as float32.
+    """
+    saved = [(held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for held, before in saved:
+            held.clear()
+            held.update(before)
 
 
 @contextlib.contextmanager
