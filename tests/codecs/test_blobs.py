@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +163,18 @@ def test_work_is_done_when_the_pool_takes_none_and_errors_reach_the_caller(monke
     monkeypatch.setattr(workers, "_POOL", closed := ThreadPoolExecutor(1))
     closed.shutdown()
     assert workers.each(abs, range(-3, 0)) == [3, 2, 1]
+
+
+def test_a_blob_is_sealed_while_the_helpers_are_busy(monkeypatch):
+    """Their cancelled jobs stay in the queue."""
+    monkeypatch.setattr(workers, "count", lambda: 2)
+    data, release = bytes(range(256)) * (frame.PIECE // 100), threading.Event()
+    with ThreadPoolExecutor(1) as busy:
+        monkeypatch.setattr(workers, "_POOL", busy)
+        busy.submit(release.wait, 10)
+        blob = frame.seal(frame.Header("none", frame.Method.RAW, "bytes", (1, 1, len(data), 1, 0)), data)
+        release.set()
+    assert codecs.decode_bytes(blob) == data
 
 
 def test_bad_chunks_get_a_clear_error(chunk):

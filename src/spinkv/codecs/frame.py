@@ -82,7 +82,7 @@ def seal(header: Header, body: Buffer) -> bytes:
         MAGIC, VERSION, h.method, _ELEMENTS.index(h.element), h.codec.encode(), *h.sizes, *h.bits, h.turning,
         h.interleaved, h.sink, h.centred, h.outer, bytes.fromhex(h.basis or ""), len(body), checksum,
     )  # fmt: skip
-    blob.write(fields + _SUM.pack(xxhash.xxh3_64_intdigest(fields)))
+    blob.getbuffer()[:HEADER_BYTES] = fields + _SUM.pack(xxhash.xxh3_64_intdigest(fields))
     return blob.getvalue()
 
 

@@ -26,15 +26,15 @@ def count() -> int:
 def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`function` of each item. The caller works too, so the call ends even if the pool is busy or gone."""
     results: list[Any] = [None] * len(items)
-    waiting = deque(enumerate(items))
+    waiting = deque((i, function, item) for i, item in enumerate(items))  # a cancelled helper then holds no buffer
 
     def drain() -> None:
         while True:
             try:
-                i, item = waiting.popleft()
+                i, call, item = waiting.popleft()
             except IndexError:
                 return
-            results[i] = function(item)
+            results[i] = call(item)
 
     if len(items) < 2:
         drain()
