@@ -11,8 +11,8 @@ from spinkv.engines.vllm.offload.entries import Entries, Piece
 from spinkv.engines.vllm.offload.jobs import Job, Threads
 from spinkv.engines.vllm.offload.messages import Orders, Reports
 
-# A step with nothing to compute waits this long for news. Each holds the GIL, which the readers need, for about 1 ms.
-IDLE_SECONDS = 0.01
+# A step with nothing to compute waits this long for news. Each holds the GIL for about 2 ms, and a restore needs it.
+IDLE_SECONDS, RESTORING_SECONDS = 0.01, 0.04
 
 
 class Worker:
@@ -40,7 +40,8 @@ class Worker:
         if orders.idle:
             tasks = [job.tasks for job in self._jobs.values() if job.tasks]
             last: list[Any] = [next((x for x in reversed(some) if not x.done()), some[0]) for some in tasks]
-            futures.wait([*self._questions.values(), *last], IDLE_SECONDS, futures.FIRST_COMPLETED)
+            seconds = RESTORING_SECONDS if any(job.request for job in self._jobs.values()) else IDLE_SECONDS
+            futures.wait([*self._questions.values(), *last], seconds, futures.FIRST_COMPLETED)
 
     def prepare_store_kv(self, orders: Orders) -> None:
         for number, order in orders.store_jobs.items():
