@@ -165,9 +165,8 @@ def test_work_is_done_when_the_pool_takes_none_and_errors_reach_the_caller(monke
     assert workers.each(abs, range(-3, 0)) == [3, 2, 1]
 
 
-def test_a_blob_is_sealed_while_the_helpers_are_busy(monkeypatch):
+def test_a_blob_is_sealed_while_the_helpers_are_busy(two_threads, monkeypatch):
     """Their cancelled jobs stay in the queue."""
-    monkeypatch.setattr(workers, "count", lambda: 2)
     data, release = bytes(range(256)) * (frame.PIECE // 100), threading.Event()
     with ThreadPoolExecutor(1) as busy:
         monkeypatch.setattr(workers, "_POOL", busy)

@@ -17,10 +17,13 @@ from vllm import EngineArgs
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-def build(dtype="spin_k3v3", **options):
+def configured(dtype, **options):
     arguments = EngineArgs(sys.argv[1], skip_tokenizer_init=True, enforce_eager=True, kv_cache_dtype=dtype, **options)
+    return set_current_vllm_config(arguments.create_engine_config())
+
+def build(dtype="spin_k3v3", **options):
     try:
-        with set_current_vllm_config(arguments.create_engine_config()):
+        with configured(dtype, **options):
             torch.nn.Sequential(torch.nn.Identity())
         print("said: slot taken", AttentionBackendEnum.TURBOQUANT.is_overridden())
     except ValueError as error:
@@ -28,8 +31,7 @@ def build(dtype="spin_k3v3", **options):
 
 def compiled(dtype, **options):
     layers = torch.nn.ModuleList([torch.nn.ReLU(), torch.nn.Tanh()])
-    arguments = EngineArgs(sys.argv[1], skip_tokenizer_init=True, enforce_eager=True, kv_cache_dtype=dtype, **options)
-    with set_current_vllm_config(arguments.create_engine_config()):
+    with configured(dtype, **options):
         print("said:", torch.compile(lambda x: layers[:1][0](x), fullgraph=True, backend="eager")(torch.ones(1)))
 
 build("auto")
